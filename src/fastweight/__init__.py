@@ -1,0 +1,11 @@
+"""Fast, exact linear-attention kernels for PyTorch.
+
+The public names are those below, `fastweight.reference` and the modules of `fastweight.compat`.
+"""
+
+from fastweight import reference
+from fastweight.ops.gated_delta import chunk_gated_delta_rule
+from fastweight.runtime.backends import use_backend
+
+__all__ = ["chunk_gated_delta_rule", "reference", "use_backend"]
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Private. What `python -m fastweight bench` and `check` run."""

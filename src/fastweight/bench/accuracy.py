@@ -1,0 +1,90 @@
+"""How far an operator's results and gradients are from those of the fp64 token loop."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastweight import reference
+from fastweight.bench.cases import Arguments
+
+Operator = Callable[..., tuple[Tensor, Tensor | None]]
+Results = dict[str, Tensor]
+
+OUTPUTS = ("o", "final_state")
+# Relative L2 error allowed for (an output, a gradient), by the dtype of q, k and v.
+_BOUNDS = {
+    torch.bfloat16: (6e-3, 1.5e-2),
+    torch.float16: (6e-3, 1.5e-2),
+    torch.float32: (2e-5, 1e-4),
+    torch.float64: (1e-11, 1e-10),
+}
+# A gradient with a smaller root mean square has vanished, and is judged against this instead.
+_VANISHED = 1e-4
+
+
+def bound(name: str, dtype: torch.dtype) -> float:
+    return _BOUNDS[dtype][name not in OUTPUTS]
+
+
+def differentiable(arguments: Arguments) -> dict[str, Tensor]:
+    return {n: x for n, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+def random_cotangents(arguments: Arguments) -> Results:
+    """Seeded weights for a loss on the output and the final state."""
+    v, offsets = arguments["v"], arguments.get("cu_seqlens")
+    dims = arguments["k"].shape[-1], v.shape[-1]
+    number = v.shape[0] if offsets is None else len(offsets) - 1
+    state_shape = number, v.shape[2], *(dims[::-1] if arguments.get("state_v_first") else dims)
+    generator = torch.Generator(v.device).manual_seed(1)
+    o, state = (
+        torch.randn(s, generator=generator, device=v.device) for s in (v.shape, state_shape)
+    )
+    return {"o": o.to(v.dtype), "final_state": state}
+
+
+def evaluate(operator: Operator, arguments: Arguments, cotangents: Results | None) -> Results:
+    """The outputs and, given cotangents, the gradient of every float argument as "d" + its name."""
+    wanted = cotangents is not None
+    leaves = {n: x.detach().requires_grad_(wanted) for n, x in differentiable(arguments).items()}
+    returned = zip(OUTPUTS, operator(**arguments | leaves), strict=True)
+    results = {name: x for name, x in returned if x is not None}
+    if cotangents is not None:
+        used = [name for name, x in results.items() if name in cotangents and x.requires_grad]
+        gradients = torch.autograd.grad(
+            [results[name] for name in used],
+            list(leaves.values()),
+            [cotangents[name].to(results[name]) for name in used],
+            materialize_grads=True,
+        )
+        results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
+    return {name: x.detach() for name, x in results.items()}
+
+
+def evaluate_exactly(
+    arguments: Arguments,
+    cotangents: Results | None,
+    operator: Operator = reference.gated_delta_rule,
+    device: torch.device | str = "cpu",
+) -> Results:
+    """`evaluate` on the same numbers in fp64."""
+    moved = {n: x.to(device) if isinstance(x, Tensor) else x for n, x in arguments.items()}
+    widened = {name: x.double() for name, x in differentiable(moved).items()}
+    return evaluate(operator, moved | widened, cotangents)
+
+
+def relative_errors(results: Results, exact: Results) -> dict[str, float]:
+    """Relative L2 error by tensor. It is infinite where a result is not finite."""
+    errors = {}
+    for name, actual in results.items():
+        expected = exact[name]
+        if actual.shape != expected.shape:
+            raise ValueError(
+                f"{name}: expected shape {list(expected.shape)}, got {list(actual.shape)}"
+            )
+        floor = 0.0 if name in OUTPUTS else _VANISHED * expected.numel() ** 0.5
+        distance = (actual.to(expected.device).double() - expected).norm()
+        ratio = distance / expected.norm().clamp(min=max(floor, 1e-300))
+        errors[name] = float(ratio.nan_to_num(torch.inf, torch.inf))
+    return errors

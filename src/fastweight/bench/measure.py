@@ -1,0 +1,73 @@
+"""One contender on one case."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastweight import chunk_gated_delta_rule, use_backend
+from fastweight.bench import timing
+from fastweight.bench.accuracy import (
+    Results,
+    differentiable,
+    evaluate,
+    evaluate_exactly,
+    random_cotangents,
+    relative_errors,
+)
+from fastweight.bench.cases import Arguments, Case
+from fastweight.bench.contenders import CONTENDERS
+
+
+@dataclass(frozen=True)
+class Job:
+    contender: str
+    case: Case
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """On a CPU, kernel time is wall time."""
+
+    kernel_ms: float
+    wall_ms: float
+    peak_mib: float
+    errors: dict[str, float]
+
+
+def _first_group(tensors: Arguments, case: Case) -> Arguments:
+    """The part of some arguments or results that belongs to the first key head."""
+
+    def part(name: str, x: Tensor) -> Tensor:
+        axis = 0 if x.ndim == 1 else 1 if name.endswith("state") else 2
+        heads = 1 if name in ("q", "k", "dq", "dk") else case.value_heads // case.key_heads
+        return x.narrow(axis, 0, heads)
+
+    return tensors | {name: part(name, x) for name, x in differentiable(tensors).items()}
+
+
+@functools.lru_cache(maxsize=1)
+def _exact(case: Case, device: torch.device) -> Results:
+    """The PyTorch back end in fp64, which equals the token loop and is fast enough at any length."""
+    arguments = case.arguments(device)
+    cotangents = _first_group(random_cotangents(arguments), case)
+    with use_backend("torch"):
+        return evaluate_exactly(
+            _first_group(arguments, case), cotangents, chunk_gated_delta_rule, device
+        )
+
+
+def prepared_call(job: Job, device: torch.device) -> "functools.partial[Results]":
+    contender, arguments = CONTENDERS[job.contender], job.case.arguments(device)
+    cotangents = random_cotangents(arguments) if job.backward else None
+    return functools.partial(evaluate, contender.load(), contender.convert(arguments), cotangents)
+
+
+def measure(job: Job, device: torch.device) -> Measurement:
+    call = prepared_call(job, device)
+    errors = relative_errors(_first_group(call(), job.case), _exact(job.case, device))
+    wall = timing.wall_ms(call, device)
+    kernel = timing.kernel_ms(call, device) if device.type == "cuda" else wall
+    return Measurement(kernel, wall, timing.peak_mib(call, device), errors)

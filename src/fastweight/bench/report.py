@@ -1,0 +1,128 @@
+"""Benchmark results as rows, a Markdown table and a plot."""
+
+import contextlib
+import importlib.metadata
+import platform
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fastweight
+from fastweight.bench.contenders import CONTENDERS, OURS
+from fastweight.bench.measure import Job, Measurement
+from fastweight.bench.runner import Outcome
+from fastweight.bench.timing import Ceilings
+
+Row = dict[str, Any]
+
+_PASSES = ("forward", "with backward")
+_COLUMNS = {
+    "kernel ms": ("kernel_ms", "{:.3f}"),
+    "wall ms": ("wall_ms", "{:.3f}"),
+    "vs best peer": ("speedup_over_best_peer", "{:.2f}x"),
+    "over floor": ("ratio_to_floor", "{:.1f}x"),
+    "peak MiB": ("peak_mib", "{:.0f}"),
+    "error": ("error", "{:.1e}"),
+}
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    if device.type != "cpu":
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    machine = {"device": name, OURS: fastweight.__version__, "torch": str(torch.__version__)}
+    peers = [peer.distribution for key, peer in CONTENDERS.items() if key != OURS]
+    for distribution in ("triton", *peers):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            machine[distribution] = importlib.metadata.version(distribution)
+    return machine
+
+
+def make_rows(outcomes: dict[Job, Outcome], ceilings: Ceilings) -> list[Row]:
+    """One row per job. Its `status` is "ok" or says why it has no figures."""
+    rows = []
+    for job, outcome in outcomes.items():
+        row: Row = {
+            "case": str(job.case),
+            "pass": _PASSES[job.backward],
+            "contender": job.contender,
+        }
+        row |= {"shape": asdict(job.case), "status": outcome if isinstance(outcome, str) else "ok"}
+        if isinstance(outcome, Measurement):
+            moved, flops = (
+                job.case.compulsory_bytes(job.backward),
+                job.case.compulsory_flops(job.backward),
+            )
+            floor_ms = 1e3 * max(
+                moved / ceilings.bytes_per_second, flops / ceilings.flops_per_second
+            )
+            peers = (
+                outcomes.get(Job(name, job.case, job.backward))
+                for name in CONTENDERS
+                if name != OURS
+            )
+            best = min((m.kernel_ms for m in peers if isinstance(m, Measurement)), default=None)
+            row |= asdict(outcome) | {"error": max(outcome.errors.values())}
+            row |= {"bytes": moved, "flops": flops, "floor_ms": floor_ms}
+            row["ratio_to_floor"] = outcome.kernel_ms / floor_ms
+            row["speedup_over_best_peer"] = None if best is None else best / outcome.kernel_ms
+        rows.append(row)
+    return rows
+
+
+def format_table(rows: list[Row]) -> str:
+    """The measured rows, then a line for each reason that a contender has none."""
+    labels = ["case", "pass", "contender"]
+    lines = [[*labels, *_COLUMNS]]
+    for row in rows:
+        if row["status"] == "ok":
+            figures = [
+                "-" if row[key] is None else form.format(row[key])
+                for key, form in _COLUMNS.values()
+            ]
+            lines.append([row[label] for label in labels] + figures)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    aligns = [str.ljust] * len(labels) + [str.rjust] * len(_COLUMNS)
+    table = [
+        "| "
+        + " | ".join(a(cell, w) for a, cell, w in zip(aligns, line, widths, strict=True))
+        + " |"
+        for line in lines
+    ]
+    missing = Counter((row["contender"], row["status"]) for row in rows if row["status"] != "ok")
+    notes = [f"{name}: {why} (rows missing: {count})" for (name, why), count in missing.items()]
+    return "\n".join([*table, "", *notes]).rstrip()
+
+
+def write_plot(rows: list[Row], title: str, path: Path) -> None:
+    """Bars of kernel time by case, one panel per pass."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row["status"] == "ok"]
+    cases, passes, names = (
+        list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "pass", "contender")
+    )
+    figure = Figure(
+        (5.5 * len(passes), 1.5 + len(cases) * (0.2 + 0.17 * len(names))), layout="constrained"
+    )
+    panels = figure.subplots(1, len(passes), sharey=True, squeeze=False)[0]
+    height = 0.8 / len(names)
+    for panel, label in zip(panels, passes, strict=True):
+        for index, name in enumerate(names):
+            own = [row for row in rows if (row["pass"], row["contender"]) == (label, name)]
+            places = [cases.index(row["case"]) - 0.4 + (index + 0.5) * height for row in own]
+            times = [row["kernel_ms"] for row in own]
+            bars = panel.barh(places, times, height, label=name, color=f"C{index}")
+            panel.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
+        panel.set(title=label, xlabel="kernel time, ms (less is better)", xmargin=0.1)
+    panels[0].set_yticks(range(len(cases)), cases)
+    panels[0].invert_yaxis()
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names)
+    )
+    figure.suptitle(title)
+    figure.savefig(path)

@@ -1,0 +1,120 @@
+"""Runs each contender in processes of its own: all compile at once, then one is timed at a time.
+
+So a peer that crashes or hangs costs only its own rows.
+"""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+from fastweight.bench.contenders import CONTENDERS
+from fastweight.bench.measure import Job, Measurement, measure, prepared_call
+
+Outcome = Measurement | str  # or why there is none
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _obstacle(job: Job, device: torch.device) -> str | None:
+    contender = CONTENDERS[job.contender]
+    if importlib.util.find_spec(contender.module) is None:
+        return "not installed"
+    if contender.needs_gpu and device.type != "cuda":
+        return "needs a GPU"
+    if job.backward and not contender.has_backward:
+        return "has no backward"
+    if job.case.fused and not contender.has_fused:
+        return "not timed with fused gates"
+    return None
+
+
+def _work(parent: Connection, jobs: list[Job], device: torch.device) -> None:
+    os.dup2(2, 1)  # keep a peer's chatter out of the table
+    if device.type == "cuda":
+        for job in jobs:
+            with contextlib.suppress(Exception):  # it is tried again alone, and reported then
+                prepared_call(job, device)()
+            torch.cuda.empty_cache()
+    parent.send("ready")
+    for job in jobs:
+        parent.recv()
+        outcome: Outcome
+        try:
+            outcome = measure(job, device)
+        except Exception as error:
+            summary = (str(error).strip().splitlines() or [""])[0]
+            outcome = f"failed: {type(error).__name__}: {summary[:200]}"
+        torch.cuda.empty_cache()
+        parent.send(outcome)
+
+
+class _Worker:
+    def __init__(self, jobs: list[Job], device: torch.device) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.jobs, self.failure = jobs, ""
+        self._connection, child = context.Pipe()
+        self._process = context.Process(target=_work, args=(child, jobs, device))
+        self._process.start()
+        child.close()
+
+    def receive(self, seconds: float, ask: bool = False) -> Outcome:
+        """The worker's next message. Once it has died or timed out, that is every answer."""
+        if not self.failure:
+            try:
+                if ask:
+                    self._connection.send("next")
+                if self._connection.poll(max(seconds, 0)):
+                    outcome: Outcome = self._connection.recv()
+                    return outcome
+                self.failure = "failed: timed out"
+            except (EOFError, OSError):
+                self._process.join(5)
+                self.failure = f"failed: its process ended with code {self._process.exitcode}"
+            self.stop()
+        return self.failure
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[Job, Outcome]:
+    """`timeout` bounds the compiling, and then each measurement."""
+    outcomes: dict[Job, Outcome] = {}
+    groups = defaultdict(list)
+    for job in jobs:
+        if obstacle := _obstacle(job, device):
+            outcomes[job] = obstacle
+        else:  # on a GPU, other head counts mean other kernels to compile
+            heads = (job.case.key_heads, job.case.value_heads) if device.type == "cuda" else None
+            groups[job.contender, heads].append(job)
+
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for group in groups.values():
+            workers.append(_Worker(group, device))
+            stack.callback(workers[-1].stop)
+        progress(f"Warming up {len(workers)} processes. Peers can take minutes to compile.")
+        start = time.monotonic()
+        for worker in workers:
+            status, first = worker.receive(start + timeout - time.monotonic()), worker.jobs[0]
+            progress(
+                f"  {time.monotonic() - start:4.0f} s  {first.contender}, {first.case}: {status}"
+            )
+        queue = [(worker, job) for worker in workers for job in worker.jobs]
+        for count, (worker, job) in enumerate(queue, 1):
+            outcome = outcomes[job] = worker.receive(timeout, ask=True)
+            result = outcome if isinstance(outcome, str) else f"{outcome.kernel_ms:.3f} ms"
+            passes = "with backward" if job.backward else "forward"
+            progress(f"[{count}/{len(queue)}] {job.contender}, {job.case}, {passes}: {result}")
+    return {job: outcomes[job] for job in jobs}

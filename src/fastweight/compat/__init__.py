@@ -1,0 +1,1 @@
+"""Adapters for the signatures of other libraries."""

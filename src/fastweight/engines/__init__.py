@@ -1,0 +1,1 @@
+"""Private. Engines: `torch.library` operators and the back ends behind them."""

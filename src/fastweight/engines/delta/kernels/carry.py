@@ -1,0 +1,139 @@
+"""The serial part: the state through a run of chunks, and its gradient back through them.
+
+A program holds a block of value channels of one head's state, transposed to `[values, keys]`. Each
+product is then the next one's left operand, and the chain never leaves the registers.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import (
+    CARRY,
+    READ_KEY,
+    READ_QUERY,
+    WEIGHTS,
+    WRITE,
+    load_last,
+    load_row,
+    open_prepared,
+    open_vectors,
+    square_window,
+    state_window,
+)
+from fastweight.tiles.inverse import times_inverse
+from fastweight.tiles.matmul import matmul
+from fastweight.tiles.sequences import Sequences, Span, workspace_index
+from fastweight.tiles.strided import Strided
+from fastweight.tiles.windows import load_tile, store_tile, token_window
+
+
+@triton.jit
+def carry_state(
+    state: tl.tensor,
+    span: Span,
+    head: tl.tensor,
+    column: tl.tensor,
+    q: Strided | None,
+    k: Strided,
+    v: Strided,
+    sequences: Sequences,
+    workspace,
+    out: Strided | None,
+    states,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The state after the span.
+
+    `out` gets the outputs, or without `q` the errors. `states` gets the state entering each chunk.
+    """
+    chunks = tl.cdiv(span.length, C.chunk)
+    first = workspace_index(sequences, head, span.slot)
+    prepared = open_prepared(workspace, sequences, C)
+    key_head = head // C.group
+    keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+    values = token_window(v, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
+    inverses = square_window(prepared.inverse, first, chunks, C, C.tma)
+    if q is not None:
+        queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+        scores = square_window(prepared.scores, first, chunks, C, C.tma)
+    if out is not None:
+        results = token_window(
+            out, span, head, C.value_dim, C.chunk, C.value_block, C.tma and C.order != 3
+        )
+    if states is not None:
+        incoming = state_window(states, first, chunks * C.state_rows, C.value_block, C, C.tma)
+
+    for chunk in tl.range(chunks, num_stages=C.scan_stages):
+        row = chunk * C.chunk
+        weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
+        carry = load_last(weights, CARRY)
+        read_key = load_row(weights, READ_KEY)[None, :]
+        write = load_row(weights, WRITE)[None, :]
+        key = load_tile(keys, row, 0)
+        value = load_tile(values, row, column).T
+
+        rounded = state.to(key.dtype)
+        residual = value - read_key * matmul(rounded, key.T)
+        error = times_inverse(residual, load_tile(inverses, row, 0).T)
+        result = error
+        if q is not None:
+            read_query = load_row(weights, READ_QUERY)[None, :]
+            query = load_tile(queries, row, 0)
+            score = load_tile(scores, row, 0)
+            result = matmul(error.to(key.dtype), score.T, read_query * matmul(rounded, query.T))
+        if states is not None:
+            store_tile(incoming, chunk * C.state_rows + column, 0, rounded)
+        if out is not None:
+            store_tile(results, row, column, result.to(key.dtype).T)
+        state = matmul((error * write).to(key.dtype), key, state * carry)
+    return state
+
+
+@triton.jit
+def carry_gradient(
+    d_state: tl.tensor,
+    span: Span,
+    head: tl.tensor,
+    column: tl.tensor,
+    q: Strided,
+    k: Strided,
+    d_out: Strided,
+    sequences: Sequences,
+    workspace,
+    dv: Strided,
+    d_states,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of the state before the span. `d_states` gets that of each chunk's last."""
+    chunks = tl.cdiv(span.length, C.chunk)
+    first = workspace_index(sequences, head, span.slot)
+    prepared = open_prepared(workspace, sequences, C)
+    key_head = head // C.group
+    queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+    keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+    d_results = token_window(d_out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
+    d_values = token_window(dv, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
+    inverses = square_window(prepared.inverse, first, chunks, C, C.tma)
+    scores = square_window(prepared.scores, first, chunks, C, C.tma)
+    outgoing = state_window(d_states, first, chunks * C.state_rows, C.value_block, C, C.tma)
+
+    for step in tl.range(chunks, num_stages=C.scan_stages):
+        chunk = chunks - 1 - step
+        row = chunk * C.chunk
+        weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
+        carry = load_last(weights, CARRY)
+        read_key = load_row(weights, READ_KEY)[None, :]
+        read_query = load_row(weights, READ_QUERY)[None, :]
+        write = load_row(weights, WRITE)[None, :]
+        query = load_tile(queries, row, 0)
+        key = load_tile(keys, row, 0)
+        d_result = load_tile(d_results, row, column).T
+
+        rounded = d_state.to(key.dtype)
+        store_tile(outgoing, chunk * C.state_rows + column, 0, rounded)
+        d_error = matmul(d_result, load_tile(scores, row, 0), write * matmul(rounded, key.T))
+        d_residual = times_inverse(d_error, load_tile(inverses, row, 0))
+        store_tile(d_values, row, column, d_residual.to(key.dtype).T)
+        d_state = matmul((d_result * read_query).to(key.dtype), query, d_state * carry)
+        d_state = matmul((d_residual * -read_key).to(key.dtype), key, d_state)
+    return d_state

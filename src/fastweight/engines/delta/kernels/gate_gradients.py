@@ -1,0 +1,62 @@
+"""The gradients of g, beta, `A_log` and `dt_bias`, from the sums of `chunk_gradients`."""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import (
+    CARRIED,
+    FEEDS_STATE,
+    FEEDS_TOKENS,
+    KEY_READS_STATE,
+    QUERY_READS_STATE,
+    CROSSING,
+    SUMS,
+    load_row,
+    open_vectors,
+)
+from fastweight.tiles.decay import is_reset
+from fastweight.tiles.gates import Gates, load_beta, load_gate
+from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+from fastweight.tiles.scalars import Scalars, store_scalars
+
+
+@triton.jit
+def gate_gradients(
+    gates: Gates,
+    sequences: Sequences,
+    sums,
+    dg: Scalars,
+    d_beta: Scalars,
+    d_parameters,
+    C: tl.constexpr,
+) -> None:
+    """One program per slot and value head.
+
+    `d_parameters` is `[value heads, slots, 2]`: each chunk's share for `A_log` and `dt_bias`.
+    """
+    head = tl.program_id(0) % C.value_heads
+    span = chunk_span(sequences, tl.program_id(0) // C.value_heads, C.chunk)
+    if span.length == 0:
+        return
+    index = workspace_index(sequences, head, span.slot)
+    rows = open_vectors(sums, index, SUMS, C)
+    gate, gate_slope = load_gate(gates, span, head, C.chunk)
+    beta, beta_slope = load_beta(gates, span, head, C.chunk, C.beta_ceiling)
+    feeds_state = load_row(rows, FEEDS_STATE)
+    feeds = load_row(rows, FEEDS_TOKENS) + feeds_state
+    store_scalars(d_beta, span, head, feeds * beta_slope)
+
+    # A gate scales every path that starts before its token and ends at it or later. Only those
+    # are summed: none is added and taken away again, so a small dg keeps its precision.
+    token = tl.arange(0, C.chunk)
+    reads_state = load_row(rows, QUERY_READS_STATE) + load_row(rows, KEY_READS_STATE)
+    leaving = load_row(rows, CROSSING) + tl.cumsum(feeds_state * beta, 0)
+    d_gate = tl.where(token > 0, tl.gather(leaving, tl.maximum(token - 1, 0), 0), 0.0)
+    d_gate += tl.cumsum(reads_state, 0, reverse=True)
+    d_gate += load_row(rows, CARRIED) * tl.exp(tl.sum(gate))
+    live = (token < span.length) & ~is_reset(gate)
+    d_stored = tl.where(live, d_gate * gate_slope, 0.0)
+    store_scalars(dg, span, head, d_stored)
+    if d_parameters is not None:
+        tl.store(d_parameters + 2 * index, tl.sum(tl.where(live, d_gate * gate, 0.0)))
+        tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored))

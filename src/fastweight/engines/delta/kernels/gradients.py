@@ -1,0 +1,230 @@
+"""The gradients of q and k, and the sums behind those of g and beta. All chunks run in parallel.
+
+A program makes three passes over the value heads of its key head, each with few enough
+accumulators to stay in registers: pairs of tokens, then queries and keys against the states.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import (
+    BETA,
+    CARRIED,
+    FACTORS,
+    FEEDS_STATE,
+    FEEDS_TOKENS,
+    GATE_COARSE,
+    GATE_FINE,
+    KEY_NORM,
+    KEY_READS_STATE,
+    QUERY_NORM,
+    QUERY_READS_STATE,
+    CROSSING,
+    SUMS,
+    Vectors,
+    load_last,
+    load_row,
+    open_vectors,
+    state_window,
+    store_row,
+)
+from fastweight.tiles.decay import RunningSum, decay_between, decay_from_start, pairwise_decay
+from fastweight.tiles.matmul import matmul
+from fastweight.tiles.norms import norm_backward, norm_factor
+from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.strided import Strided
+from fastweight.tiles.windows import load_tile, store_tile, token_window
+
+
+class Buffers(NamedTuple):
+    """The workspaces that this kernel reads, and `sums`, which it fills."""
+
+    factors: torch.Tensor
+    states: torch.Tensor
+    d_states: torch.Tensor
+    sums: torch.Tensor
+
+
+class _Chunk(NamedTuple):
+    """A program's place, and its queries and keys as given, with their norm factors."""
+
+    sequences: Sequences
+    span: Span
+    first_head: tl.tensor
+    query: tl.tensor
+    key: tl.tensor
+    query_norm: tl.tensor
+    key_norm: tl.tensor
+
+
+@triton.jit
+def _values(
+    x: Strided, span: Span, head: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    return load_tile(token_window(x, span, head, C.value_dim, C.chunk, BLOCK), 0, column)
+
+
+@triton.jit
+def _state(
+    states, index: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    return load_tile(state_window(states, index, C.value_dim, BLOCK, C), column, 0)
+
+
+@triton.jit
+def _running_sum(factors: Vectors) -> RunningSum:
+    return RunningSum(load_row(factors, GATE_COARSE), load_row(factors, GATE_FINE))
+
+
+@triton.jit
+def _between_tokens(
+    chunk: _Chunk,
+    d_out: Strided,
+    errors: Strided,
+    dv: Strided,
+    buffers: Buffers,
+    scale: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The gradients of `Q Kᵀ` and `K Kᵀ`."""
+    token = tl.arange(0, C.chunk)
+    earlier = token[:, None] > token[None, :]
+    query_key, key_key = matmul(chunk.query, chunk.key.T), matmul(chunk.key, chunk.key.T)
+    d_query_key, d_key_key = tl.zeros_like(query_key), tl.zeros_like(key_key)
+    for member in tl.range(C.group, num_stages=C.pair_stages):
+        head = chunk.first_head + member
+        by_query, by_key = tl.zeros_like(query_key), tl.zeros_like(key_key)
+        for column in tl.range(0, C.value_dim, C.pair_block, num_stages=C.pair_stages):
+            error = _values(errors, chunk.span, head, column, C.pair_block, C)
+            d_result = _values(d_out, chunk.span, head, column, C.pair_block, C)
+            d_residual = _values(dv, chunk.span, head, column, C.pair_block, C)
+            by_query = matmul(d_result, error.T, by_query)
+            by_key = matmul(d_residual, error.T, by_key)
+
+        index = workspace_index(chunk.sequences, head, chunk.span.slot)
+        factors = open_vectors(buffers.factors, index, FACTORS, C)
+        beta = load_row(factors, BETA)[None, :]
+        reach = pairwise_decay(_running_sum(factors), C.split_gate) * chunk.key_norm[None, :]
+        by_query *= reach * (chunk.query_norm * scale)[:, None]
+        by_key = tl.where(earlier, by_key * reach * -chunk.key_norm[:, None], 0.0)
+        d_query_key += by_query * beta
+        d_key_key += by_key * beta
+
+        pairs = by_query * query_key + by_key * key_key
+        up_to = tl.cumsum(pairs * beta, 1)
+        sums = open_vectors(buffers.sums, index, SUMS, C)
+        store_row(sums, CROSSING, tl.sum(tl.where(earlier, up_to, 0.0), 0))
+        store_row(sums, FEEDS_TOKENS, tl.sum(pairs, 0))
+    return d_query_key.to(chunk.key.dtype), d_key_key.to(chunk.key.dtype)
+
+
+@triton.jit
+def _queries_and_state(
+    chunk: _Chunk,
+    d_query: tl.tensor,
+    d_out: Strided,
+    buffers: Buffers,
+    scale: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Add what the queries read from the incoming state."""
+    for member in tl.range(C.group, num_stages=C.query_stages):
+        head = chunk.first_head + member
+        index = workspace_index(chunk.sequences, head, chunk.span.slot)
+        read = tl.zeros_like(d_query)
+        for column in tl.range(0, C.value_dim, C.query_block, num_stages=C.query_stages):
+            d_result = _values(d_out, chunk.span, head, column, C.query_block, C)
+            read = matmul(d_result, _state(buffers.states, index, column, C.query_block, C), read)
+        total = _running_sum(open_vectors(buffers.factors, index, FACTORS, C))
+        weight = decay_from_start(total, C.split_gate) * chunk.query_norm * scale
+        d_query += read * weight[:, None]
+        sums = open_vectors(buffers.sums, index, SUMS, C)
+        store_row(sums, QUERY_READS_STATE, tl.sum(read * chunk.query, 1) * weight)
+    return d_query
+
+
+@triton.jit
+def _keys_and_states(
+    chunk: _Chunk, d_key: tl.tensor, errors: Strided, dv: Strided, buffers: Buffers, C: tl.constexpr
+) -> tl.tensor:
+    """Add what the keys read from the incoming state and write to the outgoing one."""
+    for member in tl.range(C.group, num_stages=C.state_stages):
+        head = chunk.first_head + member
+        index = workspace_index(chunk.sequences, head, chunk.span.slot)
+        read, written = tl.zeros_like(d_key), tl.zeros_like(d_key)
+        overlap = tl.zeros([C.state_block, C.state_block], tl.float32)
+        for column in tl.range(0, C.value_dim, C.state_block, num_stages=C.state_stages):
+            state = _state(buffers.states, index, column, C.state_block, C)
+            d_state = _state(buffers.d_states, index, column, C.state_block, C)
+            d_residual = _values(dv, chunk.span, head, column, C.state_block, C)
+            error = _values(errors, chunk.span, head, column, C.state_block, C)
+            read = matmul(d_residual, state, read)
+            written = matmul(error, d_state, written)
+            # Only the trace is wanted. But if these tiles were also read into registers, Triton
+            # 3.6 would prefetch into a buffer that an unfinished Hopper product is still reading.
+            overlap = matmul(state, d_state.T, overlap)
+
+        factors = open_vectors(buffers.factors, index, FACTORS, C)
+        total = _running_sum(factors)
+        last = RunningSum(load_last(factors, GATE_COARSE), load_last(factors, GATE_FINE))
+        read_weight = -decay_from_start(total, C.split_gate) * chunk.key_norm
+        to_end = decay_between(last, total, C.split_gate) * chunk.key_norm
+        d_key += read * read_weight[:, None] + written * (to_end * load_row(factors, BETA))[:, None]
+        sums = open_vectors(buffers.sums, index, SUMS, C)
+        store_row(sums, KEY_READS_STATE, tl.sum(read * chunk.key, 1) * read_weight)
+        store_row(sums, FEEDS_STATE, tl.sum(written * chunk.key, 1) * to_end)
+        channel = tl.arange(0, C.state_block)
+        diagonal = tl.sum(tl.where(channel[:, None] == channel[None, :], overlap, 0.0), 1)
+        store_row(sums, CARRIED, tl.sum(diagonal))
+    return d_key
+
+
+@triton.jit
+def chunk_gradients(
+    q: Strided,
+    k: Strided,
+    d_out: Strided,
+    errors: Strided,
+    dv: Strided,
+    sequences: Sequences,
+    buffers: Buffers,
+    dq: Strided,
+    dk: Strided,
+    scale: float,
+    C: tl.constexpr,
+) -> None:
+    """One program per slot and key head."""
+    key_head = tl.program_id(0) % C.key_heads
+    span = chunk_span(sequences, tl.program_id(0) // C.key_heads, C.chunk)
+    if span.length == 0:
+        return
+    query = load_tile(token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
+    key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
+    index = workspace_index(sequences, key_head * C.group, span.slot)
+    factors = open_vectors(buffers.factors, index, FACTORS, C)
+    query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
+    if C.normalize and not C.stores_unit_rows:
+        query_norm, key_norm = load_row(factors, QUERY_NORM), load_row(factors, KEY_NORM)
+    chunk = _Chunk(sequences, span, key_head * C.group, query, key, query_norm, key_norm)
+
+    d_query_key, d_key_key = _between_tokens(chunk, d_out, errors, dv, buffers, scale, C)
+
+    d_query = _queries_and_state(chunk, matmul(d_query_key, key), d_out, buffers, scale, C)
+    if C.normalize:
+        d_query = norm_backward(query, query_norm, d_query)
+    if C.stores_unit_rows:
+        d_query *= load_row(factors, QUERY_NORM)[:, None]
+    store_tile(token_window(dq, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_query)
+
+    # On Hopper, Triton 3.4 to 3.7.0 miscompiles a transposed product as a left operand, so the
+    # writers' terms are computed as their transposes.
+    as_writer = matmul(key.T, d_key_key, matmul(query.T, d_query_key))
+    d_key = _keys_and_states(chunk, matmul(d_key_key, key) + as_writer.T, errors, dv, buffers, C)
+    if C.normalize:
+        d_key = norm_backward(key, key_norm, d_key)
+    if C.stores_unit_rows:
+        d_key *= load_row(factors, KEY_NORM)[:, None]
+    store_tile(token_window(dk, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_key)

@@ -1,0 +1,58 @@
+"""One call of the engine, as its back ends receive it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Problem(NamedTuple):
+    """Checked arguments. The first eight are differentiable, in the order of `Gradients`."""
+
+    q: Tensor  # [B, T, Hk, K]
+    k: Tensor  # [B, T, Hk, K]
+    v: Tensor  # [B, T, Hv, V]
+    g: Tensor  # [B, T, Hv], raw if there is an A_log
+    beta: Tensor  # [B, T, Hv], raw if there is a beta_ceiling
+    initial_state: Tensor | None = None
+    A_log: Tensor | None = None
+    dt_bias: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    scale: float | None = None
+    normalize: bool = False
+    beta_ceiling: int | None = None  # beta is this times the sigmoid of what is given
+    state_v_first: bool = False
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def query_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.float64 if self.v.dtype == torch.float64 else torch.float32
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        key_dim, (heads, value_dim) = self.k.shape[3], self.v.shape[2:]
+        rows, columns = (value_dim, key_dim) if self.state_v_first else (key_dim, value_dim)
+        return self.sequences, heads, rows, columns
+
+
+TENSORS = Problem._fields.index("scale")  # how many of the fields, from the first, are tensors
+
+
+class Gradients(NamedTuple):
+    """Contiguous gradients in their inputs' dtypes. An absent input has none."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    initial_state: Tensor | None
+    A_log: Tensor | None
+    dt_bias: Tensor | None

@@ -1,0 +1,141 @@
+"""The PyTorch back end: a loop over chunks that keeps one chunk's tiles in cache. Any device."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.delta.problem import Gradients, Problem
+from fastweight.engines.delta.torch_chunk import Chunk
+from fastweight.runtime.constants import GATE_FLOOR, NORM_EPSILON
+from fastweight.runtime.steps import Step, new_result, plan_steps
+
+CHUNK = 64
+# State elements in one step on a CPU: enough to amortise Python, few enough to stay in cache.
+_CPU_STEP_ELEMENTS = 1 << 18
+
+
+class _Walk:
+    """A problem cut into steps, with its gates activated, in the working dtype."""
+
+    def __init__(self, p: Problem) -> None:
+        self.p, self.dtype = p, p.state_dtype
+        batch, tokens, self.heads, value_dim = p.v.shape
+        self.group = self.heads // p.k.shape[2]
+        lanes = batch
+        if p.v.device.type == "cpu":
+            lanes = _CPU_STEP_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
+        self.steps = plan_steps(batch, tokens, p.cu_seqlens, CHUNK, max(lanes, 1))
+
+        gate, self.gate_slope = p.g.to(self.dtype), None
+        if p.A_log is not None:
+            raw = gate if p.dt_bias is None else gate + p.dt_bias.to(self.dtype)
+            rate = -p.A_log.to(self.dtype).exp()
+            gate = rate * torch.nn.functional.softplus(raw, threshold=40)
+            self.gate_slope = rate * raw.sigmoid()
+        floor = GATE_FLOOR * (8 if self.dtype == torch.float64 else 1)  # where exp gives 0
+        self.resets, self.gate = gate < floor, gate.clamp(min=floor)
+        self.beta = p.beta.to(self.dtype)
+        if p.beta_ceiling is not None:
+            self.beta = self.beta.sigmoid() * p.beta_ceiling
+
+    def read(self, step: Step, x: Tensor) -> Tensor:
+        """The step's part of `[B, T, heads, ...]`, as `[sequences * heads, tokens, ...]`."""
+        return step.read(x).transpose(1, 2).to(self.dtype).flatten(0, 1)
+
+    def write(self, step: Step, x: Tensor, values: Tensor) -> None:
+        step.write(x, values.unflatten(0, (-1, x.shape[2])).transpose(1, 2))
+
+    def chunk(self, step: Step) -> Chunk:
+        q, k = self.read(step, self.p.q), self.read(step, self.p.k)
+        if self.p.normalize:
+            q, k = q * _norm_factor(q), k * _norm_factor(k)
+        if self.group > 1:
+            q, k = (x[:, None].expand(-1, self.group, -1, -1).flatten(0, 1) for x in (q, k))
+        gate, beta = self.read(step, self.gate), self.read(step, self.beta)
+        return Chunk(q, k, gate.contiguous(), beta.contiguous(), self.p.query_scale)
+
+    def write_key_gradient(self, step: Step, x: Tensor, dx: Tensor, gradient: Tensor) -> None:
+        """Undo what `chunk` did to q or k."""
+        if self.group > 1:
+            gradient = gradient.unflatten(0, (-1, self.group)).sum(1)
+        if self.p.normalize:
+            rows = self.read(step, x)
+            factor = _norm_factor(rows)
+            unit = rows * factor
+            gradient = (gradient - unit * (unit * gradient).sum(-1, keepdim=True)) * factor
+        self.write(step, dx, gradient)
+
+    def working_states(self, given: Tensor | None) -> Tensor:
+        """A `[N, heads, K, V]` copy of a user's states, or zeros."""
+        shape = self.p.sequences, self.heads, self.p.k.shape[3], self.p.v.shape[3]
+        states = self.p.v.new_zeros(shape, dtype=self.dtype)
+        return states if given is None else states.copy_(self.user_layout(given))
+
+    def user_layout(self, states: Tensor) -> Tensor:
+        return states.mT if self.p.state_v_first else states
+
+    def run(self, states: Tensor) -> Iterator[tuple[Step, Chunk, Tensor, Tensor]]:
+        """Yield each step with its errors and incoming state, then advance `states` in place."""
+        for step in self.steps:
+            chunk, state = self.chunk(step), step.read_state(states)
+            merged = state.flatten(0, 1)
+            errors = chunk.errors(self.read(step, self.p.v), merged)
+            yield step, chunk, errors, merged
+            chunk.advance(errors, merged)
+            step.write_state(states, state)
+
+
+def _norm_factor(x: Tensor) -> Tensor:
+    return (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+
+
+def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    """The outputs, and the final state if it is wanted."""
+    walk = _Walk(p)
+    out, states = new_result(p.v, walk.steps), walk.working_states(p.initial_state)
+    for step, chunk, errors, state in walk.run(states):
+        walk.write(step, out, chunk.outputs(errors, state))
+    return out, walk.user_layout(states).contiguous() if want_final_state else None
+
+
+def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
+    """See `operator.states_at`."""
+    walk = _Walk(p)
+    incoming = [state.clone() for *_, state in walk.run(walk.working_states(p.initial_state))]
+    skipped = (
+        0 if positions.device.type == "cpu" else owners
+    )  # a device plan has an empty step each
+    return torch.stack(incoming)[positions // CHUNK + skipped]
+
+
+def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+    """All gradients. The forward pass is run again, keeping each chunk's state and errors."""
+    walk = _Walk(p)
+    replay = walk.run(walk.working_states(p.initial_state))
+    kept = [(step, errors, state.clone()) for step, _, errors, state in replay]
+    dq, dk, dv = (new_result(x, walk.steps) for x in (p.q, p.k, p.v))
+    dg, d_beta = (x.new_zeros(x.shape) for x in (walk.gate, walk.beta))
+    d_states = walk.working_states(d_final_state)
+    while kept:
+        step, errors, state = kept.pop()
+        d_state = step.read_state(d_states)
+        d = walk.chunk(step).backward(errors, state, walk.read(step, d_out), d_state.flatten(0, 1))
+        step.write_state(d_states, d_state)
+        walk.write_key_gradient(step, p.q, dq, d.q)
+        walk.write_key_gradient(step, p.k, dk, d.k)
+        for whole, part in (dv, d.v), (dg, d.g), (d_beta, d.beta):
+            walk.write(step, whole, part)
+
+    dg.masked_fill_(walk.resets, 0)
+    d_A_log = d_dt_bias = d_initial = None
+    if p.A_log is not None and walk.gate_slope is not None:
+        d_A_log = (dg * walk.gate).sum((0, 1)).to(p.A_log.dtype)
+        dg *= walk.gate_slope
+        d_dt_bias = None if p.dt_bias is None else dg.sum((0, 1)).to(p.dt_bias.dtype)
+    if p.beta_ceiling is not None:
+        d_beta *= walk.beta * (-p.beta.to(walk.dtype)).sigmoid()
+    if p.initial_state is not None:
+        d_initial = walk.user_layout(d_states).contiguous().to(p.initial_state.dtype)
+    dg, d_beta = dg.to(p.g.dtype), d_beta.to(p.beta.dtype)
+    return Gradients(dq, dk, dv, dg, d_beta, d_initial, d_A_log, d_dt_bias)

@@ -1,0 +1,1 @@
+"""Private. Public functions: they check arguments, fill defaults and call an engine."""

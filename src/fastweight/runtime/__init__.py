@@ -1,0 +1,1 @@
+"""Private. Argument checks, device facts, back-end choice and launching."""

@@ -1,0 +1,88 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import os
+from numbers import Real
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def fail(name: str, expected: str, got: object) -> ValueError:
+    return ValueError(f"{name}: expected {expected}, got {got}")
+
+
+def _matches(shape: torch.Size, sizes: tuple[int | None, ...]) -> bool:
+    if len(shape) != len(sizes):
+        return False
+    for axis, size in enumerate(sizes):
+        if size is None:
+            break
+        if size != shape[axis]:
+            return False
+    return True
+
+
+def check_tensor(
+    name: str,
+    x: object,
+    axes: str,
+    sizes: tuple[int | None, ...],
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """`x` must be a tensor with these sizes, where trailing Nones are any. `axes` names them."""
+    if not isinstance(x, Tensor):
+        raise fail(name, f"a tensor [{axes}]", type(x).__name__)
+    shape = x.shape
+    if not (_matches(shape, sizes) if sizes[-1] is None else shape == sizes):
+        names = axes.split(", ")
+        wanted = [
+            axis if n is None else f"{axis}={n}" for axis, n in zip(names, sizes, strict=True)
+        ]
+        raise fail(name, f"shape [{', '.join(wanted)}]", list(shape))
+    if x.dtype not in dtypes:
+        raise fail(name, "dtype " + " or ".join(map(str, dtypes)), x.dtype)
+    if device is not None and x.device != device:
+        raise fail(name, f"device {device}", x.device)
+    # A custom operator would drop a tangent silently.
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        raise fail(name, "a plain tensor (forward-mode AD is not supported)", "a dual tensor")
+
+
+def check_scale(scale: object) -> None:
+    if scale is not None and not isinstance(scale, (float, int, torch.SymFloat, Real)):
+        raise fail("scale", "a number or None", type(scale).__name__)
+
+
+def check_packing(cu_seqlens: Tensor | None, batch: int, device: torch.device) -> int:
+    """The number of sequences. The offsets' values are left to `check_offsets`."""
+    if cu_seqlens is None:
+        return batch
+    check_tensor("cu_seqlens", cu_seqlens, "N+1", (None,), INDICES, device)
+    if cu_seqlens.shape[0] == 0:
+        raise fail("cu_seqlens", "at least one offset", "none")
+    if batch != 1:
+        raise fail("cu_seqlens", "packed inputs with batch size 1", f"batch size {batch}")
+    return cu_seqlens.shape[0] - 1
+
+
+def check_offsets(cu_seqlens: Tensor | None, tokens: int) -> None:
+    """Check the values, where that costs no synchronisation or `FASTWEIGHT_CHECK=1` asks for it."""
+    if cu_seqlens is None:
+        return
+    if not cu_seqlens.is_cpu:
+        if os.environ.get("FASTWEIGHT_CHECK") != "1":
+            return
+        if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
+            return  # reading them would abort the capture
+    offsets = cu_seqlens.tolist()
+    if offsets[0] != 0 or offsets[-1] != tokens:
+        raise fail("cu_seqlens", f"offsets from 0 to T={tokens}", f"{offsets[0]} to {offsets[-1]}")
+    for n in range(1, len(offsets)):
+        if offsets[n] < offsets[n - 1]:
+            got = f"{offsets[n]} after {offsets[n - 1]} at index {n}"
+            raise fail("cu_seqlens", "offsets that never decrease", got)

@@ -1,0 +1,55 @@
+"""Facts about a GPU that kernel configurations depend on."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    """What a kernel is compiled for."""
+
+    vendor: str  # "cuda" or "hip"
+    arch: int | str  # a compute capability such as 90, or a name such as "gfx942"
+    shared_memory: int  # bytes that one program may use
+
+    @property
+    def has_copy_engine(self) -> bool:
+        """Whether tensor descriptors are served by hardware (TMA)."""
+        return isinstance(self.arch, int) and self.arch >= 90
+
+
+TARGETS = {
+    "sm_80": Target("cuda", 80, 166_912),
+    "sm_89": Target("cuda", 89, 101_376),
+    "sm_90": Target("cuda", 90, 232_448),
+    "sm_100": Target("cuda", 100, 232_448),
+    "sm_120": Target("cuda", 120, 101_376),
+    "gfx942": Target("hip", "gfx942", 65_536),
+}
+
+
+def interpreting() -> bool:
+    """Whether Triton's interpreter stands in for a GPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    """The target for tensors on `device`. The interpreter runs what an H100 would."""
+    if device.type != "cuda":
+        return TARGETS["sm_90"]
+    from triton.runtime import driver
+
+    with torch.cuda.device(device):
+        target = driver.active.get_current_target()
+    shared_memory = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Target(target.backend, target.arch, shared_memory)
+
+
+def multiprocessors_of(device: torch.device) -> int:
+    """How many programs of a kernel that fills its multiprocessor run at once."""
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

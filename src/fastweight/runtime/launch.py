@@ -1,0 +1,93 @@
+"""Compiling and launching Triton kernels with little work on the host."""
+
+import contextvars
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fastweight.runtime.device import interpreting
+
+
+class Variant(NamedTuple):
+    """One way to compile a kernel. `config` is a frozen dataclass, the kernel's last argument."""
+
+    config: Any
+    warps: int
+    registers: int | None = (
+        None  # a cap per thread, which lets more programs share a multiprocessor
+    )
+
+
+class _Constants:
+    """A config as a kernel sees it: every field is a compile-time constant."""
+
+    def __init__(self, config: Any) -> None:
+        self._name = repr(config)
+        for name, value in vars(config).items():
+            setattr(self, name, None if value is None else tl.constexpr(value))
+
+    def __repr__(self) -> str:
+        return self._name  # Triton's cache key
+
+
+_constants = functools.cache(_Constants)
+
+
+def compile_variants(
+    kernel: Any, variants: Sequence[Variant], arguments: Sequence[Any]
+) -> list[Any]:
+    """The compiled kernels for such arguments, built side by side."""
+
+    def build(variant: Variant) -> Any:
+        cap = {} if variant.registers is None else {"maxnreg": variant.registers}
+        constants = _constants(variant.config)
+        return kernel.warmup(*arguments, constants, grid=(1,), num_warps=variant.warps, **cap)
+
+    if len(variants) > 1:
+        with ThreadPoolExecutor(len(variants)) as pool, triton.AsyncCompileMode(pool):
+            for variant in variants:
+                build(variant)
+    return [build(variant) for variant in variants]
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    """Memory for the tensor descriptors that a kernel builds. Torch aligns it to 512 bytes."""
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
+def _start(compiled: Any, grid: tuple[int, int], device: int, arguments: tuple[Any, ...]) -> None:
+    triton.set_allocator(_scratch)
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    # As `compiled[grid](...)` does, without the launch hooks. The last None stands for the config.
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    run(*grid, 1, stream, function, metadata, None, None, None, *arguments, None)
+
+
+class Launcher:
+    """Launches a kernel on `device`, which must be current, for arguments of one specialisation.
+
+    Triton inspects every argument at every launch, which takes longer than a small kernel runs. A
+    launcher does that once, so its owner keeps one for each combination of dtypes, alignments and
+    absent arguments. The first call compiles all variants, so no later batch size has to wait.
+    """
+
+    def __init__(self, kernel: Any, device: torch.device, *variants: Variant) -> None:
+        self.kernel, self.variants, self._device = kernel, variants, device.index
+        self._compiled: list[Any] | None = None
+
+    def __call__(self, grid: tuple[int, int], arguments: tuple[Any, ...], variant: int = 0) -> None:
+        """An empty grid runs nothing."""
+        if self._compiled is None:
+            if interpreting():
+                self.kernel[grid](*arguments, self.variants[variant].config)
+                return
+            self._compiled = compile_variants(self.kernel, self.variants, arguments)
+        if grid[0] and grid[1]:
+            # Triton's allocator is a context variable, and the caller's own stays as it is.
+            context = contextvars.copy_context()
+            context.run(_start, self._compiled[variant], grid, self._device, arguments)

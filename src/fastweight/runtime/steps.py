@@ -1,0 +1,108 @@
+"""The order in which a PyTorch back end visits chunks, with no padding to the longest sequence.
+
+A step is one chunk of one or more sequences. A sequence's steps come in time order, so a backward
+pass walks the list in reverse.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class SlicedStep:
+    """A step whose place is known on the host. It reads views."""
+
+    batch: slice
+    time: slice
+    sequences: slice
+
+    def read(self, x: Tensor) -> Tensor:
+        return x[self.batch, self.time]
+
+    def write(self, x: Tensor, values: Tensor) -> None:
+        x[self.batch, self.time] = values
+
+    def read_state(self, states: Tensor) -> Tensor:
+        return states[self.sequences]
+
+    def write_state(self, states: Tensor, state: Tensor) -> None:
+        """`state` is the view from `read_state`, updated in place, so nothing is left to do."""
+
+
+@dataclass(frozen=True)
+class GatheredStep:
+    """A step whose place is known only on the device. It reads zeros past the sequence's end."""
+
+    tokens: Tensor  # [chunk]
+    present: Tensor  # [chunk]
+    sequence: Tensor  # [1]
+
+    def _masked(self, values: Tensor) -> Tensor:
+        return values.where(self.present.view(-1, *[1] * (values.ndim - 2)), 0)
+
+    def read(self, x: Tensor) -> Tensor:
+        return self._masked(x.index_select(1, self.tokens))
+
+    def write(self, x: Tensor, values: Tensor) -> None:
+        """`x` must start as zeros: absent tokens add zero to other steps' rows."""
+        x.index_add_(1, self.tokens, self._masked(values).to(x.dtype))
+
+    def read_state(self, states: Tensor) -> Tensor:
+        return states.index_select(0, self.sequence)
+
+    def write_state(self, states: Tensor, state: Tensor) -> None:
+        states.index_copy_(0, self.sequence, state)
+
+
+Step = SlicedStep | GatheredStep
+
+
+def plan_steps(
+    batch: int, tokens: int, offsets: Tensor | None, chunk: int, lanes: int
+) -> list[Step]:
+    """The steps for a batch. Up to `lanes` sequences of a dense one share a step."""
+    if offsets is None:
+        groups = [slice(first, first + lanes) for first in range(0, batch, lanes)]
+        return [
+            SlicedStep(group, slice(start, start + chunk), group)
+            for group in groups
+            for start in range(0, tokens, chunk)
+        ]
+    if offsets.device.type == "cpu":
+        return [
+            SlicedStep(slice(1), slice(start, min(start + chunk, end)), slice(n, n + 1))
+            for n, (first, end) in enumerate(pairwise(offsets.clamp(0, tokens).tolist()))
+            for start in range(first, end, chunk)
+        ]
+    return gathered_steps(tokens, offsets, chunk)
+
+
+def gathered_steps(tokens: int, offsets: Tensor, chunk: int) -> list[Step]:
+    """Steps for packed sequences, planned without reading the offsets on the host.
+
+    Sequence n owns the steps from `offsets[n] // chunk + n` on, as in `tiles.sequences`.
+    """
+    number = offsets.shape[0] - 1
+    if tokens == 0 or number == 0:
+        return []
+    offsets = offsets.long().clamp(0, tokens)
+    first_slots = offsets[:-1] // chunk + torch.arange(number, device=offsets.device)
+    slots = torch.arange(tokens // chunk + number, device=offsets.device)
+    owners = (torch.searchsorted(first_slots, slots, right=True) - 1).clamp(min=0)[:, None]
+    within = (slots[:, None] - first_slots[owners]) * chunk + torch.arange(
+        chunk, device=slots.device
+    )
+    positions = offsets[owners] + within
+    present = (within >= 0) & (positions < offsets[owners + 1])
+    rows = zip(positions.clamp(0, tokens - 1), present, owners, strict=True)
+    return [GatheredStep(*row) for row in rows]
+
+
+def new_result(like: Tensor, steps: list[Step], dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor that the steps can write."""
+    if steps and isinstance(steps[0], GatheredStep):
+        return like.new_zeros(like.shape, dtype=dtype)
+    return like.new_empty(like.shape, dtype=dtype)

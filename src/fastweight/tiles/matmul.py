@@ -1,0 +1,32 @@
+"""The matrix product that every kernel uses."""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The nearest tf32 number, and the rest."""
+    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
+def matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
+    """`a @ b + accumulator` in fp32. Unlike `tl.dot`, it never rounds fp32 operands to tf32.
+
+    On NVIDIA GPUs, three tf32 products of high and low parts give fp32 accuracy. Triton's own
+    "tf32x3" does the same with guards for infinities, which cost more than the products.
+    """
+    if a.dtype == tl.float32 and is_cuda():
+        a_high, a_low = _split(a)
+        b_high, b_low = _split(b)
+        product = tl.dot(a_low, b_high, input_precision="tf32")
+        product = tl.dot(a_high, b_low, product, input_precision="tf32")
+        product = tl.dot(a_high, b_high, product, input_precision="tf32")
+        if accumulator is not None:
+            product += accumulator  # tensor cores truncate, which would bias a long-lived state
+    else:
+        product = tl.dot(a, b, accumulator, input_precision="ieee")
+    return product

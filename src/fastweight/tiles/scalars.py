@@ -1,0 +1,44 @@
+"""Tensors with one number per token and head, such as gates, as kernel arguments."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fastweight.runtime.metadata import Metadata
+from fastweight.tiles.integers import hide, reveal
+from fastweight.tiles.sequences import Span
+
+
+class Scalars(NamedTuple):
+    """A `[B, T, heads]` tensor with any strides, which are hidden."""
+
+    data: torch.Tensor
+    batch: int
+    token: int
+    head: int
+
+
+def scalar_strides(x: Metadata) -> tuple[int, ...]:
+    """The fields of a `Scalars` after its data."""
+    return tuple(map(hide, x.strides))
+
+
+@triton.jit
+def _addresses(x: Scalars, span: Span, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    first = span.batch * reveal(x.batch) + span.start * reveal(x.token) + head * reveal(x.head)
+    return x.data + first + rows * reveal(x.token)
+
+
+@triton.jit
+def load_scalars(x: Scalars, span: Span, head: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The span's numbers in fp32, and zeros past its end."""
+    rows = tl.arange(0, ROWS)
+    return tl.load(_addresses(x, span, head, rows), rows < span.length, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_scalars(x: Scalars, span: Span, head: tl.tensor, values: tl.tensor) -> None:
+    rows = tl.arange(0, values.shape[0])
+    tl.store(_addresses(x, span, head, rows), values, rows < span.length)

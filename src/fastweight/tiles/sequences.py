@@ -1,0 +1,88 @@
+"""Where each sequence and chunk lies, worked out on the device.
+
+Every chunk has a *slot* in the workspaces. In a dense batch, sequence n owns the slots from
+`n * ceil(T / chunk)`. In a packed one it owns those from `start // chunk + n`, which needs no prefix
+sum and leaves at most one slot per sequence empty. Offsets are clamped into the tensor, so that bad
+ones give wrong results but no stray access.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fastweight.tiles.integers import hide, reveal
+
+
+class Sequences(NamedTuple):
+    """A kernel argument that describes a batch. The numbers are hidden."""
+
+    offsets: torch.Tensor | None
+    number: int
+    tokens: int
+    slots: int
+
+
+class Span(NamedTuple):
+    """A run of tokens in a kernel, and the slot of its first chunk."""
+
+    batch: tl.tensor
+    start: tl.tensor
+    length: tl.tensor
+    slot: tl.tensor
+
+
+def count_slots(number: int, tokens: int, packed: bool, chunk: int) -> int:
+    """The slots that `number` sequences need, in rows of `tokens`."""
+    return tokens // chunk + number if packed else number * -(-tokens // chunk)
+
+
+def sequence_numbers(number: int, tokens: int, slots: int) -> tuple[int, int, int]:
+    """The fields of a `Sequences` after its offsets."""
+    return hide(number), hide(tokens), hide(slots)
+
+
+@triton.jit
+def _offset(sequences: Sequences, index: tl.tensor) -> tl.tensor:
+    offset = tl.load(sequences.offsets + index).to(tl.int64)
+    return tl.minimum(tl.maximum(offset, 0), reveal(sequences.tokens)).to(tl.int32)
+
+
+@triton.jit
+def sequence_span(sequences: Sequences, index: tl.tensor, CHUNK: tl.constexpr) -> Span:
+    """The tokens of one sequence."""
+    zero = tl.zeros([], tl.int32)
+    if sequences.offsets is None:
+        length = reveal(sequences.tokens).to(tl.int32)
+        span = Span(index, zero, length, index * tl.cdiv(length, CHUNK))
+    else:
+        start = _offset(sequences, index)
+        length = tl.maximum(_offset(sequences, index + 1) - start, 0)
+        span = Span(zero, start, length, start // CHUNK + index)
+    return span
+
+
+@triton.jit
+def chunk_span(sequences: Sequences, slot: tl.tensor, CHUNK: tl.constexpr) -> Span:
+    """The tokens of the chunk in `slot`. An empty slot has length 0."""
+    if sequences.offsets is None:
+        owner = slot // tl.cdiv(reveal(sequences.tokens).to(tl.int32), CHUNK)
+    else:
+        owner = tl.zeros([], tl.int32)
+        beyond = reveal(sequences.number).to(tl.int32)
+        while beyond - owner > 1:
+            middle = owner + (beyond - owner) // 2
+            reached = _offset(sequences, middle) // CHUNK + middle <= slot
+            owner = tl.where(reached, middle, owner)
+            beyond = tl.where(reached, beyond, middle)
+    sequence = sequence_span(sequences, owner, CHUNK)
+    skipped = (slot - sequence.slot) * CHUNK
+    length = tl.where(skipped < 0, 0, tl.minimum(tl.maximum(sequence.length - skipped, 0), CHUNK))
+    return Span(sequence.batch, sequence.start + skipped, length, slot)
+
+
+@triton.jit
+def workspace_index(sequences: Sequences, head: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """The int64 position of a chunk in a workspace laid out as `[heads, slots, ...]`."""
+    return reveal(sequences.slots) * head + slot

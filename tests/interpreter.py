@@ -1,0 +1,91 @@
+"""Makes Triton's interpreter compute bf16 as a GPU does. Import it after setting TRITON_INTERPRET.
+
+The interpreter stores bf16 as raw 16-bit integers and would do arithmetic on those.
+"""
+
+import dataclasses
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def _is_bf16(handle):
+    return handle.dtype.scalar == tl.bfloat16
+
+
+def _widened(handle):
+    if not _is_bf16(handle):
+        return handle
+    bits = torch.from_numpy(np.array(handle.data, np.uint16))
+    return TensorHandle(bits.view(torch.bfloat16).float().numpy(), tl.float32)
+
+
+def _rounded(values):
+    narrow = torch.from_numpy(np.array(values, np.float32)).to(torch.bfloat16)
+    return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _replaces(owner, name):
+    """Install the decorated function, with what it replaces as its first argument."""
+
+    def install(function):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: function(original, *args, **kwargs))
+
+    return install
+
+
+@_replaces(InterpreterBuilder, "cast_impl")
+def _cast(original, builder, source, target):
+    if target.scalar == tl.bfloat16:
+        return _rounded(_widened(source).data)
+    return original(builder, _widened(source), target)
+
+
+@_replaces(InterpreterBuilder, "binary_op")
+def _binary(original, builder, left, right, operation):
+    result = original(builder, _widened(left), _widened(right), operation)
+    return _rounded(result.data) if _is_bf16(left) and result.data.dtype != bool else result
+
+
+@_replaces(InterpreterBuilder, "create_dot")
+def _dot(original, builder, left, right, *rest):
+    return original(builder, _widened(left), _widened(right), *rest)
+
+
+@_replaces(interpreter, "_patch_lang_tensor")
+def _loop_bounds(original, tensor, scope):
+    """Scalars are one-element arrays, which NumPy 2.4 no longer turns into an index."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+
+InterpreterBuilder.get_bf16 = lambda builder, value: _rounded([value])
+
+
+# For speed: the interpreter patches the language again at every call of a device function, and
+# computes overflow checks that it never applies.
+_patched = set()
+
+
+@_replaces(interpreter.GridExecutor, "__call__")
+def _launch(original, *arguments, **keywords):
+    _patched.clear()
+    return original(*arguments, **keywords)
+
+
+@_replaces(interpreter, "_patch_lang")
+def _patch_once(original, function):
+    language = function.__globals__.get("tl"), function.__globals__.get("core")
+    if language in _patched:
+        return None
+    _patched.add(language)
+    return original(function)
+
+
+interpreter.interpreter_builder.options = dataclasses.replace(
+    interpreter.interpreter_builder.options, sanitize_overflow=False
+)

@@ -1,0 +1,108 @@
+"""Compiles the kernels for a GPU that is not here, and prints what each needs as JSON.
+
+    python tests/offline.py sm_90 '{"key_dim": 256, "dtype": "fp16"}' ...
+
+Each argument after the target holds fields of a benchmark case. The back end runs as it would on
+the GPU, with CPU tensors, and only its launches are replaced.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fastweight.bench.accuracy import differentiable, random_cotangents
+from fastweight.bench.cases import Case
+from fastweight.engines.delta import triton_backend, triton_plan
+from fastweight.engines.delta.problem import Problem
+from fastweight.runtime import launch
+from fastweight.runtime.device import TARGETS
+
+
+class Driver:
+    """As much of Triton's driver as compiling needs."""
+
+    def __init__(self, target):
+        self.target = GPUTarget(target.vendor, target.arch, 64 if target.vendor == "hip" else 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+
+def registers_and_spills(compiled):
+    if "amdgcn" in compiled.asm:
+        found = dict(
+            re.findall(r"\.(vgpr_count|vgpr_spill_count):\s+(\d+)", compiled.asm["amdgcn"])
+        )
+        return int(found["vgpr_count"]), 4 * int(found["vgpr_spill_count"])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel").write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", Path(folder, "kernel")]
+        found = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    return int(found["REG"]), int(found["STACK"])
+
+
+def races_with_prefetch(compiled):
+    """Whether a loop leaves a Hopper product unfinished and also reads a tile into registers.
+
+    Triton 3.6 gives such a tile one buffer too few, and the prefetch overwrites it under the product.
+    """
+    bodies = re.findall(
+        r"scf\.for((?:(?!scf\.for).)*?)scf\.yield", compiled.asm["ttgir"], re.DOTALL
+    )
+    unfinished = [body for body in bodies if re.search(r"dot_wait.*pendings = [1-9]", body)]
+    return any(re.search(r"local_load.*memdesc<\d+x\d+x", body) for body in unfinished)
+
+
+def main(name, *cases):
+    target, used = TARGETS[name], {}
+    triton.runtime.driver.set_active(Driver(target))
+    triton_plan.target_of = lambda device: target
+    triton_plan.multiprocessors_of = lambda device: 132
+    launcher_call = launch.Launcher.__call__
+
+    def checked_call(launcher, grid, arguments, variant=0):
+        launcher_call(launcher, (0, 0), arguments)
+        # Triton looks at the arguments afresh, and must pick the kernels that the launcher kept.
+        for kept, one in zip(launcher._compiled, launcher.variants, strict=True):
+            assert launch.compile_variants(launcher.kernel, [one], arguments)[0] is kept
+            used[kept.hash] = kept
+
+    launch.Launcher.__call__ = checked_call
+    report = []
+    for fields in map(json.loads, cases):
+        known = set(used)
+        case = Case(**{"lengths": (70, 70), "key_heads": 1, "value_heads": 2} | fields)
+        arguments = case.arguments("cpu")
+        problem = Problem(
+            **differentiable(arguments),
+            cu_seqlens=arguments.get("cu_seqlens"),
+            normalize=case.fused,
+            beta_ceiling=1 if case.fused else None,
+            state_v_first=case.state_v_first,
+        )
+        triton_backend.forward(problem, True)
+        triton_backend.backward(problem, *random_cotangents(arguments).values())
+        for kernel in (kernel for key, kernel in used.items() if key not in known):
+            registers, spills = registers_and_spills(kernel)
+            entry = {"case": str(case), "kernel": kernel.name, "shared": kernel.metadata.shared}
+            entry |= {"registers": registers, "spill_bytes": spills}
+            report.append(entry | {"races": races_with_prefetch(kernel)})
+    print("[\n" + ",\n".join(map(json.dumps, report)) + "\n]")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(*sys.argv[1:])

@@ -1,0 +1,56 @@
+"""`examples/train_lm.py`."""
+
+import json
+import runpy
+
+import pytest
+import torch
+from helpers import DEVICE, ROOT, python
+
+EXAMPLE = ROOT / "examples" / "train_lm.py"
+
+
+def train(tmp_path, *flags, **environment):
+    curve = tmp_path / "curve.json"
+    done = python(EXAMPLE, "--curve", curve, "--sample", 20, *flags, **environment)
+    return done.stdout, [point["held_out"] for point in json.loads(curve.read_text())]
+
+
+def test_it_learns_a_text_in_any_encoding(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_bytes("the quick brown fox, déjà vu\r\n".encode("cp1252") * 100)
+    output, curve = train(
+        tmp_path, "--text", text, "--steps", 40, "--context", 32, "--prompt", "the q"
+    )
+    assert curve[-1] < 0.5
+    assert "the quick brown fox" in output
+
+
+@pytest.mark.gpu
+def test_the_kernels_track_the_pytorch_back_end(tmp_path):
+    curves = [
+        train(tmp_path, "--steps", 100, FASTWEIGHT_BACKEND=name)[1] for name in ("triton", "torch")
+    ]
+    assert curves[0] == pytest.approx(curves[1], rel=0.02)
+    assert curves[0][-1] < 3
+
+
+def test_carrying_the_memory_equals_one_pass():
+    torch.manual_seed(0)
+    model = runpy.run_path(str(EXAMPLE))["LanguageModel"]().to(DEVICE)
+    text = torch.randint(256, (2, 75), device=DEVICE)
+    pieces, memories = [], None
+    for piece in text.split([70, 1, 1, 3], dim=1):
+        logits, memories = model(piece, memories)
+        pieces.append(logits)
+    tolerance = 5e-2 if DEVICE.type == "cuda" else 1e-4  # bf16 autocast on a GPU
+    torch.testing.assert_close(torch.cat(pieces, 1), model(text)[0], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"", "at least 1290 bytes")]
+)
+def test_bad_text(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert message in python(EXAMPLE, "--text", tmp_path / "text", status=2).stderr

@@ -1,0 +1,153 @@
+"""Promises that need a GPU: no overflow, no host synchronisation, no recompile, deterministic."""
+
+import pytest
+import torch
+from helpers import DEVICE, assert_accurate, assert_identical, assert_within_bounds, make, run
+
+from fastweight import chunk_gated_delta_rule, use_backend
+from fastweight.bench.accuracy import evaluate, evaluate_exactly, random_cotangents
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.large
+@pytest.mark.xdist_group("large")
+def test_offsets_past_32_bits(backend):
+    row = make([17477], heads=(16, 64), packed=False)
+    cotangents = random_cotangents(row)
+    alone = evaluate(chunk_gated_delta_rule, row, cotangents)
+
+    def batched(tensors):
+        """The row comes last, after 15 of zeros."""
+        padding = {
+            n: x.new_zeros(1, *x.shape[1:]) for n, x in tensors.items() if torch.is_tensor(x)
+        }
+        return tensors | {n: torch.cat([x] * 15 + [tensors[n]]) for n, x in padding.items()}
+
+    batch = batched(row)
+    assert batch["v"].numel() > 2**31
+    last = {
+        n: x[-1:].clone()
+        for n, x in evaluate(chunk_gated_delta_rule, batch, batched(cotangents)).items()
+    }
+    del batch
+    torch.cuda.empty_cache()
+    if backend == "triton":
+        assert_identical(last, alone)
+    else:  # cuBLAS picks its kernels by the batch size
+        assert_within_bounds(last, {n: x.double() for n, x in alone.items()}, torch.bfloat16, 0.1)
+
+
+@pytest.mark.large
+@pytest.mark.xdist_group("large")
+def test_strides_past_32_bits(backend):
+    arguments = make([70, 70], packed=False)
+    expected = run(arguments)
+    for name, axis in ("v", 0), ("v", 1), ("v", 2), ("g", 1), ("initial_state", 1):
+        x, strides = arguments[name], list(arguments[name].stride())
+        strides[axis] = 2**31 // (x.shape[axis] - 1) // 8 * 8 + 2**16
+        spread = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=DEVICE).copy_(x)
+        assert_identical(run(arguments | {name: spread}), expected)
+        del spread
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("tokens", [128, 4096])
+def test_a_graph_replays_with_new_lengths(backend, fused, tokens):
+    arguments = make([tokens // 2] * 2, fused=fused, state_v_first=fused)
+    cotangents = random_cotangents(arguments)
+    evaluate(chunk_gated_delta_rule, arguments, cotangents)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = evaluate(chunk_gated_delta_rule, arguments, cotangents)
+    for boundary in 5, tokens:
+        arguments["cu_seqlens"][1] = boundary
+        graph.replay()
+        assert_identical(results, evaluate(chunk_gated_delta_rule, arguments, cotangents))
+    if tokens == 128:
+        assert_within_bounds(results, evaluate_exactly(arguments, cotangents), torch.bfloat16)
+
+
+def test_no_host_synchronisation(backend):
+    arguments = make()
+    cotangents = random_cotangents(arguments)
+    expected = evaluate(chunk_gated_delta_rule, arguments, cotangents)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = evaluate(chunk_gated_delta_rule, arguments, cotangents)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical(results, expected)
+
+
+def test_it_runs_on_the_current_stream(backend):
+    arguments = make()
+    expected = run(arguments)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(arguments["v"])
+        torch.cuda._sleep(10**8)
+        results = run(arguments | {"v": late.copy_(arguments["v"])})
+    torch.cuda.synchronize()
+    assert_identical(results, expected)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_no_recompile(triton_backend, monkeypatch, packed):
+    import triton
+
+    run(make([70, 70], packed=packed))
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"])
+    )
+    for length in 1, 2, 15, 16, 17, 63, 64, 256, 1000, 8192:
+        for number in 1, 2, 3, 16, 100:
+            run(make([length] * number, packed=packed))
+    assert compiled == []
+
+
+LARGE_GRIDS = {
+    "wide scan": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32)},
+    "split scan": {"lengths": [8191], "heads": (2, 8)},
+    "fused": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32), "fused": True},
+    "odd group": {"lengths": [1500, 37], "heads": (8, 24), "dtype": "fp16", "fused": True},
+    "64": {"lengths": [700, 37, 1, 1310], "heads": (16, 32), "dims": (64, 64)},
+    "96/192": {"lengths": [700, 37, 1, 1310], "heads": (16, 16), "dims": (96, 192)},
+    "100": {"lengths": [700, 37, 1, 1310], "heads": (16, 32), "dims": (100, 100)},
+    "256/512": {"lengths": [700, 37, 1, 1310], "heads": (8, 16), "dims": (256, 512)},
+    "fp32": {"lengths": [700, 37, 1, 300], "heads": (16, 32), "dims": (128, 128), "dtype": "fp32"},
+}
+
+
+@pytest.mark.parametrize("grid", LARGE_GRIDS)
+def test_a_large_grid_is_right_30_times_bit_for_bit(triton_backend, grid):
+    arguments = make(**LARGE_GRIDS[grid])
+    first = run(arguments)
+    for _ in range(29):
+        assert_identical(run(arguments), first)
+    with use_backend("torch"):  # in fp64, where other tests hold it to the token loop at 1e-10
+        exact = evaluate_exactly(
+            arguments, random_cotangents(arguments), chunk_gated_delta_rule, DEVICE
+        )
+    assert_within_bounds(first, exact, arguments["v"].dtype)
+
+
+def test_the_pytorch_back_end_is_deterministic_too():
+    arguments = make([300, 37, 1, 130], heads=(16, 32), fused=True)
+    with use_backend("torch"):
+        first = run(arguments)
+        for _ in range(29):
+            assert_identical(run(arguments), first)
+
+
+def test_offsets_are_checked_on_request(backend, monkeypatch):
+    monkeypatch.setenv("FASTWEIGHT_CHECK", "1")
+    arguments = make()
+    assert_accurate(arguments)
+    arguments["cu_seqlens"][-1] += 1
+    with pytest.raises(
+        ValueError, match="cu_seqlens: expected offsets from 0 to T=137, got 0 to 138"
+    ):
+        chunk_gated_delta_rule(**arguments)

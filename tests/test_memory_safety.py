@@ -1,0 +1,104 @@
+"""Promise: it touches only its own memory."""
+
+import pytest
+import torch
+from helpers import DEVICE, assert_accurate, assert_identical, assert_within_bounds, make, run
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastweight.bench.accuracy import differentiable, evaluate_exactly, random_cotangents
+from fastweight.engines.delta import operator
+from fastweight.engines.delta.problem import Gradients, Problem
+
+MARGIN = 1 << 15
+
+
+class Guarded(TorchDispatchMode):
+    """Every `empty` tensor is NaN, and so is a margin on each side of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = []
+
+    def guard(self, like):
+        block = torch.full(
+            (like.numel() + 2 * MARGIN,), torch.nan, dtype=like.dtype, device=like.device
+        )
+        self.blocks.append(block)
+        return block[MARGIN:-MARGIN].view(like.shape)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        fresh = function.__name__.startswith(("empty", "new_empty"))
+        return self.guard(result) if fresh and result.is_floating_point() else result
+
+    def assert_margins_untouched(self):
+        assert all(b[:MARGIN].isnan().all() and b[-MARGIN:].isnan().all() for b in self.blocks)
+
+
+def run_guarded(backend, arguments):
+    """Past the checks, as unchecked offsets are on a GPU."""
+    guarded = Guarded()
+    inputs = {name: guarded.guard(x).copy_(x) for name, x in differentiable(arguments).items()}
+    cotangents = [guarded.guard(x).copy_(x) for x in random_cotangents(arguments).values()]
+    fused = "A_log" in arguments
+    problem = Problem(
+        **inputs,
+        cu_seqlens=arguments["cu_seqlens"],
+        normalize=fused,
+        beta_ceiling=1 if fused else None,
+        state_v_first=arguments.get("state_v_first", False),
+    )
+    with guarded:
+        o, state = operator._module(backend).forward(problem, True)
+        gradients = operator._module(backend).backward(problem, *cotangents)
+    guarded.assert_margins_untouched()
+    assert_identical(inputs, differentiable(arguments))
+    named = zip(Gradients._fields, gradients, strict=True)
+    return {"o": o, "final_state": state} | {f"d{n}": x for n, x in named if x is not None}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"fused": True, "state_v_first": True},
+        {"dims": (100, 100)},
+        {"dims": (96, 192)},
+        {"dims": (100, 48), "dtype": "fp32"},
+    ],
+    ids=str,
+)
+def test_nan_around_every_buffer(backend, options):
+    arguments = make([0, 5, 67, 0], **options)
+    exact = evaluate_exactly(arguments, random_cotangents(arguments))
+    assert_within_bounds(run_guarded(backend, arguments), exact, arguments["v"].dtype)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [
+        [0, 70, 140, 5000],
+        [-500, -3, 20, 130],
+        [130, 70, 3, 0],
+        [0, 120, 10, 130],
+        [0, 2**40, -(2**40), 7],
+    ],
+    ids=str,
+)
+def test_bad_offsets_stay_in_bounds(backend, offsets):
+    arguments = make([60, 60, 10]) | {"cu_seqlens": torch.tensor(offsets, device=DEVICE)}
+    assert run_guarded(backend, arguments)["o"].shape == arguments["v"].shape
+
+
+def test_a_nan_sequence_does_not_reach_its_neighbours(backend):
+    arguments = make([5, 70, 9])
+    clean = assert_accurate(arguments)
+    for name in ("q", "k", "v", "g", "beta"):
+        arguments[name][:, 5:75] = torch.nan
+    arguments["initial_state"][1] = torch.nan
+
+    def neighbours(results):
+        tokens = [*range(5), *range(75, 84)]
+        return {n: x[::2] if n.endswith("state") else x[:, tokens] for n, x in results.items()}
+
+    assert_identical(neighbours(run(arguments)), neighbours(clean))

@@ -1,0 +1,49 @@
+"""The kernels compile for each supported GPU, fit in its shared memory, and compile only once."""
+
+import json
+
+import pytest
+from helpers import ROOT, python
+
+from fastweight.runtime.device import TARGETS
+
+pytest.importorskip("triton")
+
+KERNELS = {"prepare_chunks", "scan_forward", "scan_backward", "chunk_gradients", "gate_gradients"}
+# The largest tiles of each configuration.
+CASES = {
+    "16-bit": [
+        {"fused": True},
+        {"key_dim": 64, "value_dim": 256, "dtype": "fp16", "state_v_first": True},
+        {"key_dim": 256, "value_dim": 512, "fused": True},
+    ],
+    "fp32": [
+        {"dtype": "fp32", "value_dim": 256, "fused": True, "packed": False},
+        {"dtype": "fp32", "key_dim": 256, "value_dim": 256},
+    ],
+}
+
+
+def compile_offline(target, cases):
+    return json.loads(python(ROOT / "tests" / "offline.py", target, *map(json.dumps, cases)).stdout)
+
+
+@pytest.mark.parametrize("cases", CASES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_fit(target, cases):
+    report = compile_offline(target, CASES[cases])
+    assert {entry["kernel"] for entry in report} >= KERNELS
+    assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
+    assert not [entry for entry in report if entry["races"]]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [{"fused": True}, {"key_dim": 20, "value_dim": 9, "value_heads": 1, "packed": False}],
+    ids=str,
+)
+def test_no_recompile_for_a_new_length_or_batch(layer):
+    lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
+    cases = [layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)]
+    report = compile_offline("sm_90", cases)
+    assert len({entry["case"] for entry in report}) == 1

@@ -1,0 +1,61 @@
+"""Promise: light. And the package's layers and public surface."""
+
+import ast
+import inspect
+
+from helpers import ROOT, python
+
+import fastweight
+
+# A folder imports from itself and from those after it.
+LAYERS = ["bench", "compat", "ops", "engines", "tiles", "runtime"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    package = ROOT / "src" / "fastweight"
+    assert {p.parent.name for p in package.glob("*/__init__.py")} == {*LAYERS, "reference"}
+    for rank, layer in enumerate(LAYERS[1:], 1):
+        for path in (package / layer).rglob("*.py"):
+            used = {name.split(".")[1] for name in imports(path) if name.startswith("fastweight.")}
+            assert used <= set(LAYERS[rank:]), path
+    for path in (package / "reference").glob("*.py"):
+        assert all(name.startswith(("torch", "fastweight.reference")) for name in imports(path)), (
+            path
+        )
+
+
+def test_importing_loads_nothing_but_its_own_modules():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import fastweight, fastweight.compat.flashqla
+added = {name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
+assert added == {"fastweight"}, added
+assert not torch.cuda.is_initialized()
+x = torch.ones(1, 3, 1, 2)
+fastweight.chunk_gated_delta_rule(x, x, x, -x[..., 0], x[..., 0])
+print("triton" in set(sys.modules) - before)
+"""
+    assert python("-c", script).stdout.strip() == "False"
+
+
+def test_the_signature_is_fixed():
+    positional = ["q", "k", "v", "g", "beta", "scale", "initial_state", "output_final_state"]
+    for function in fastweight.chunk_gated_delta_rule, fastweight.reference.gated_delta_rule:
+        spec = inspect.getfullargspec(function)
+        assert spec.args == [*positional, "use_qk_l2norm_in_kernel"]
+        assert spec.defaults == (None, None, False, False)
+        assert spec.kwonlydefaults == {
+            **dict.fromkeys(["cu_seqlens", "cu_seqlens_cpu", "A_log", "dt_bias"]),
+            **dict.fromkeys(["state_v_first", "use_gate_in_kernel"], False),
+            **dict.fromkeys(["use_beta_sigmoid_in_kernel", "allow_neg_eigval"], False),
+        }
+    assert fastweight.__all__ == ["chunk_gated_delta_rule", "reference", "use_backend"]

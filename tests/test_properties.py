@@ -1,0 +1,78 @@
+"""Seeded property tests over lengths, gates and options."""
+
+import torch
+from helpers import ON_GPU, assert_accurate, assert_identical, make, run
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fastweight import chunk_gated_delta_rule, use_backend
+
+LENGTHS = st.lists(st.integers(0, 70) | st.sampled_from([63, 64, 65, 128]), min_size=1, max_size=3)
+SEEDS = st.integers(0, 2**16)
+
+
+def quick(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@quick(40)
+@given(
+    LENGTHS,
+    SEEDS,
+    st.tuples(*[st.integers(1, 3)] * 2),
+    st.tuples(*[st.integers(1, 20)] * 2),
+    st.booleans(),
+    st.booleans(),
+)
+def test_pytorch_equals_the_token_loop_in_fp64(lengths, seed, heads, dims, fused, v_first):
+    heads = heads[0], heads[0] * heads[1]
+    with use_backend("torch"):
+        assert_accurate(
+            make(lengths, heads, dims, "fp64", seed, fused=fused, state_v_first=v_first)
+        )
+
+
+@quick(30 if ON_GPU else 8)
+@given(LENGTHS, SEEDS, st.sampled_from([0, 1, 30, 3000]), st.sampled_from(["bf16", "fp32"]))
+def test_any_packing_and_gate_strength(backend, lengths, seed, strength, dtype):
+    arguments = make(lengths, dtype=dtype, seed=seed)
+    assert_accurate(arguments | {"g": arguments["g"] * strength})
+
+
+@quick(6)
+@given(st.integers(0, 100), SEEDS)
+def test_a_sequence_can_be_cut_anywhere(backend, cut, seed):
+    arguments = make([100], dtype="fp32", seed=seed, packed=False)
+
+    def in_two_calls(initial_state, output_final_state, **tokens):
+        outputs, state = [], initial_state
+        for part in slice(cut), slice(cut, None):
+            piece = {name: x[:, part].contiguous() for name, x in tokens.items()}
+            o, state = chunk_gated_delta_rule(**piece, initial_state=state, output_final_state=True)
+            outputs.append(o)
+        return torch.cat(outputs, 1), state
+
+    torch.testing.assert_close(run(arguments, in_two_calls), run(arguments), atol=1e-4, rtol=1e-4)
+
+
+@quick(6)
+@given(st.integers(1, 99), SEEDS)
+def test_outputs_do_not_depend_on_later_tokens(backend, cut, seed):
+    arguments, other = (make([100], dtype="fp32", seed=s) for s in (seed, seed + 1))
+    before = chunk_gated_delta_rule(**arguments)[0][:, :cut]
+    for name in ("q", "k", "v", "g", "beta"):
+        arguments[name][:, cut:] = other[name][:, cut:]
+    torch.testing.assert_close(
+        chunk_gated_delta_rule(**arguments)[0][:, :cut], before, atol=1e-6, rtol=0
+    )
+
+
+def test_repeated_runs_are_identical(backend):
+    arguments = make([70, 3], fused=True, state_v_first=True)
+    assert_identical(run(arguments), run(arguments))
