@@ -43,9 +43,6 @@ def triton_backend():
     yield from _forcing("triton")
 
 
-@pytest.fixture
-def fast_backend(backend):
-    """Each back end that can run a long input: all but the interpreter."""
-    if backend == "triton" and not ON_GPU:
-        pytest.skip("too long for the interpreter")
-    return backend
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that parallel workers finish together."""
+    items.sort(key=lambda item: item.path.name != "test_long_sequences.py")

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+FAST_BACKENDS = ["torch", "triton"] if ON_GPU and HAS_TRITON else ["torch"]  # not the interpreter
 RAGGED = (0, 64, 0, 6, 67)
 
 
@@ -31,9 +32,9 @@ def make(lengths=RAGGED, heads=(1, 2), dims=None, dtype="bf16", seed=0, **option
     return Case(tuple(lengths), *heads, *dims, dtype, **options).arguments(DEVICE, seed)
 
 
-def run(arguments, operator=chunk_gated_delta_rule):
+def run(arguments, operator=chunk_gated_delta_rule, cotangents=None):
     """Outputs and gradients."""
-    return evaluate(operator, arguments, random_cotangents(arguments))
+    return evaluate(operator, arguments, cotangents or random_cotangents(arguments))
 
 
 def assert_within_bounds(results, exact, dtype, slack=1):

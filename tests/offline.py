@@ -57,7 +57,7 @@ def registers_and_spills(compiled):
 def races_with_prefetch(compiled):
     """Whether a loop leaves a Hopper product unfinished and also reads a tile into registers.
 
-    Triton 3.6 gives such a tile one buffer too few, and the prefetch overwrites it under the product.
+    Triton 3.6 gives such a tile one buffer too few, and prefetches into it under the product.
     """
     bodies = re.findall(
         r"scf\.for((?:(?!scf\.for).)*?)scf\.yield", compiled.asm["ttgir"], re.DOTALL

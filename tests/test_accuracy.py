@@ -7,7 +7,13 @@ import torch
 from helpers import DEVICE, assert_accurate, assert_within_bounds, make, run
 
 import fastweight
-from fastweight.bench.accuracy import bound, evaluate, evaluate_exactly, random_cotangents, relative_errors
+from fastweight.bench.accuracy import (
+    bound,
+    evaluate,
+    evaluate_exactly,
+    random_cotangents,
+    relative_errors,
+)
 from fastweight.bench.contenders import CONTENDERS
 
 DTYPES = ["bf16", "fp16", "fp32"]
@@ -115,14 +121,6 @@ def test_a_nan_gate_is_not_hidden(backend):
     assert o[0, :, 0].isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "beta"), [("bf16", 1.0), ("bf16", 1e-3), ("fp32", 1.0), ("fp32", 1e-3)]
-)
-def test_no_decay_for_32k_tokens(fast_backend, dtype, beta):
-    arguments = make([32768], dims=(32, 32), dtype=dtype)
-    assert_accurate(arguments | {"g": arguments["g"] * 0, "beta": arguments["beta"] * beta})
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_beta_of_zero_and_one(backend, dtype):
     arguments = make([70], dtype=dtype)
@@ -178,6 +176,24 @@ def test_one_key_repeated_from_a_zero_state(backend, dtype):
     assert dg.norm() < 0.02 * size
     assert (results.pop("dg").cpu() - dg).norm() <= 4 * bound("dg", arguments["v"].dtype) * size
     assert_within_bounds(results, exact, arguments["v"].dtype, slack=4)
+
+
+def test_keys_of_one_channel_are_all_correlated(backend):
+    assert_accurate(make([3, 67], dims=(1, 1)), slack=4)
+
+
+def test_dg_of_one_undecayed_head_is_accurate_on_average(backend):
+    """Such a dg is close to one number, `sum(S * dS)`, which by chance may be near zero.
+
+    Its error does not shrink with it, so a single draw can pass any relative bound.
+    """
+    errors, sizes = [], []
+    for seed in range(8):
+        arguments = make([3, 67], dims=(96, 192), seed=seed)
+        exact = evaluate_exactly(arguments, random_cotangents(arguments))["dg"]
+        errors.append((run(arguments)["dg"].cpu() - exact).norm())
+        sizes.append(exact.norm())
+    assert max(errors) <= bound("dg", torch.bfloat16) * torch.stack(sizes).square().mean().sqrt()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

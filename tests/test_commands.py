@@ -1,6 +1,7 @@
 """`python -m fastweight bench` and `check`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -110,3 +111,8 @@ def test_bad_flags(capsys, flags):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["bench", *flags])
     assert f"{flags[0]}: expected" in capsys.readouterr().err
+
+
+def test_startup_costs(capfd):
+    assert cli.main(["bench", "--startup", "--device", "cpu"]) == 0
+    assert re.search(r"import.*: [\d.]+ s\ncold first.*: [\d.]+ s", capfd.readouterr().out)

@@ -84,8 +84,9 @@ def test_fp64_with_grouped_heads():
     assert_right([33, 50], 16, heads=(2, 4), dims=(6, 10), dtype="fp64")
 
 
-def test_many_chunks_of_one_sequence(fast_backend):
-    assert_right([4100], 64)
+@pytest.mark.gpu
+def test_a_sequence_that_is_split_in_time(triton_backend):
+    assert_right([2100], 64, dims=(64, 64), packed=False)
 
 
 def test_without_states():

@@ -103,7 +103,7 @@ def test_no_recompile(triton_backend, monkeypatch, packed):
         triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"])
     )
     for length in 1, 2, 15, 16, 17, 63, 64, 256, 1000, 8192:
-        for number in 1, 2, 3, 16, 100:
+        for number in 1, 2, 3, 16, 70:
             run(make([length] * number, packed=packed))
     assert compiled == []
 

@@ -82,7 +82,13 @@ def test_segments_keep_a_state_that_barely_changes(replan):
 def test_the_tile_sizes_of_other_gpus(replan, target, dims, dtype):
     if ON_GPU and target_of(DEVICE).shared_memory < 2 * TARGETS["sm_89"].shared_memory:
         pytest.skip("they may not fit on this GPU")
-    replan("target_of", lambda device: TARGETS[target])
+
+    def configs(layer, _):
+        (config,) = choose_configs(layer, TARGETS[target])
+        # Pipelining narrow state blocks races on Hopper, which is why it never gets them.
+        return (dataclasses.replace(config, state_stages=1),)
+
+    replan("choose_configs", configs)
     assert_accurate(make([3, 67], dims=dims, dtype=dtype))
 
 

@@ -13,17 +13,12 @@ def test_short_dense_batches(backend, length):
     assert_accurate(make([length] * 2, dims=(64, 64), packed=False))
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_65537_tokens(fast_backend, dtype):
-    assert_accurate(make([65537], dims=(32, 32), dtype=dtype))
-
-
 @pytest.mark.parametrize(
     ("dims", "dtype"),
     [
         *[
             (dims, "bf16")
-            for dims in [(48, 48), (100, 100), (96, 192), (256, 512), (1, 1), (17, 129)]
+            for dims in [(48, 48), (100, 100), (96, 192), (256, 512), (8, 1), (17, 129)]
         ],
         *[(dims, "fp16") for dims in [(48, 100), (256, 64)]],
         *[(dims, "fp32") for dims in [(100, 48), (128, 128), (256, 40)]],
@@ -33,9 +28,7 @@ def test_65537_tokens(fast_backend, dtype):
 @pytest.mark.parametrize("v_first", [False, True])
 def test_head_sizes(backend, dims, dtype, v_first):
     heads = (1, 1) if v_first else (1, 2)
-    assert_accurate(
-        make([3, 67], heads, dims, dtype, fused=v_first and dims[0] > 1, state_v_first=v_first)
-    )
+    assert_accurate(make([3, 67], heads, dims, dtype, fused=v_first, state_v_first=v_first))
 
 
 @pytest.mark.parametrize("ratio", [1, 2, 3, 4])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweight import reference
-from fastweight.bench.cases import Arguments
+from fastweight.bench.cases import Arguments, Noise
 
 Operator = Callable[..., tuple[Tensor, Tensor | None]]
 Results = dict[str, Tensor]
@@ -37,11 +37,8 @@ def random_cotangents(arguments: Arguments) -> Results:
     dims = arguments["k"].shape[-1], v.shape[-1]
     number = v.shape[0] if offsets is None else len(offsets) - 1
     state_shape = number, v.shape[2], *(dims[::-1] if arguments.get("state_v_first") else dims)
-    generator = torch.Generator(v.device).manual_seed(1)
-    o, state = (
-        torch.randn(s, generator=generator, device=v.device) for s in (v.shape, state_shape)
-    )
-    return {"o": o.to(v.dtype), "final_state": state}
+    randn = Noise(2**30, v.device)
+    return {"o": randn(*v.shape).to(v.dtype), "final_state": randn(*state_shape)}
 
 
 def evaluate(operator: Operator, arguments: Arguments, cotangents: Results | None) -> Results:

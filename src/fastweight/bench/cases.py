@@ -1,5 +1,7 @@
 """Shapes to time or check, their seeded inputs, and the least work they take."""
 
+import functools
+import math
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -15,6 +17,19 @@ DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
 }
+
+
+class Noise:
+    """Seeded normal numbers. Small tensors are the same on every device; large ones are quick."""
+
+    def __init__(self, seed: int, device: torch.device | str) -> None:
+        self._on_host = torch.Generator().manual_seed(seed)
+        self._on_device = torch.Generator(device).manual_seed(seed + 2**31)
+
+    def __call__(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        source = self._on_host if math.prod(shape) < 2**21 else self._on_device
+        numbers = torch.randn(shape, generator=source, device=source.device, dtype=dtype)
+        return numbers.to(self._on_device.device)
 
 
 @dataclass(frozen=True)
@@ -48,13 +63,10 @@ class Case:
 
     def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
         """Unit q and k, mild gates with no decay on every fourth head, and an initial state."""
-        generator = torch.Generator(device).manual_seed(seed)
         dtype = DTYPES[self.dtype]
-        wide = torch.promote_types(dtype, torch.float32)
-
-        def randn(*shape: int) -> torch.Tensor:
-            return torch.randn(shape, generator=generator, device=device, dtype=wide)
-
+        randn = functools.partial(
+            Noise(seed, device), dtype=torch.promote_types(dtype, torch.float32)
+        )
         number, heads = len(self.lengths), self.value_heads
         tokens = (1, sum(self.lengths)) if self.packed else (number, self.lengths[0])
         q, k = (randn(*tokens, self.key_heads, self.key_dim) for _ in "qk")

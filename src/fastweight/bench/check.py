@@ -21,7 +21,7 @@ _REPEATS = 10
 
 
 def default_cases(device: torch.device) -> list[Case]:
-    """Each dtype, tile width and way of loading, and on a GPU each width of scan."""
+    """Each dtype, tile width and way of loading, and on a GPU the split and the wide scan."""
     cases = [
         Case(RAGGED, 1, 2),
         Case(RAGGED, 1, 2, 64, 64, "fp16", fused=True, state_v_first=True),
@@ -31,9 +31,7 @@ def default_cases(device: torch.device) -> list[Case]:
     ]
     if device.type == "cuda":
         processors = torch.cuda.get_device_properties(device).multi_processor_count
-        cases[1:1] = [
-            Case((1,) * number + (200,), 1, 2) for number in (0, processors // 4, processors)
-        ]
+        cases[1:1] = [Case((2500,), 1, 2), Case((1,) * processors + (200,), 1, 2)]
     return cases
 
 

@@ -14,6 +14,7 @@ from fastweight.bench.cases import CPU_CASES, DTYPES, GPU_CASES, Case
 from fastweight.bench.contenders import OURS, PEERS
 from fastweight.bench.measure import Job
 from fastweight.bench.runner import run_jobs
+from fastweight.bench.startup import report_startup
 from fastweight.bench.timing import measure_ceilings
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -74,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
     bench.add_argument("--forward-only", action="store_true")
     bench.add_argument(
+        "--startup", action="store_true", help="time the import, a cold call and the host instead"
+    )
+    bench.add_argument(
         "--timeout", type=float, default=1200, help="seconds to compile, and for each row (1200)"
     )
     bench.add_argument("--json", type=_output_path, metavar="FILE", help="write all figures")
@@ -88,9 +92,8 @@ def _cases(flags: argparse.Namespace, standard: Sequence[Case]) -> Sequence[Case
     base = standard[0]
     heads = flags.heads or (base.key_heads, base.value_heads)
     dims = flags.dims or (base.key_dim, base.value_dim)
-    return [
-        Case(flags.lengths or base.lengths, *heads, *dims, flags.dtype or base.dtype, flags.fused)
-    ]
+    lengths, dtype = flags.lengths or base.lengths, flags.dtype or base.dtype
+    return [Case(lengths, heads[0], heads[1], dims[0], dims[1], dtype, flags.fused)]
 
 
 def _bench(flags: argparse.Namespace, device: torch.device, machine: dict[str, str]) -> bool:
@@ -101,8 +104,9 @@ def _bench(flags: argparse.Namespace, device: torch.device, machine: dict[str, s
     ceilings = measure_ceilings(device, DTYPES[cases[0].dtype])
     torch.cuda.empty_cache()
     rows = report.make_rows(run_jobs(jobs, device, flags.timeout), ceilings)
-    rates = f"{ceilings.bytes_per_second / 1e9:.0f} GB/s and {ceilings.flops_per_second / 1e12:.3g} TFLOP/s"
-    print(f"Floors are at the measured {rates}.\n\n{report.format_table(rows)}")
+    bandwidth, rate = ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e12
+    print(f"Floors are at the measured {bandwidth:.0f} GB/s and {rate:.3g} TFLOP/s.\n")
+    print(report.format_table(rows))
     if flags.json:
         document = {"machine": machine, "ceilings": ceilings._asdict(), "rows": rows}
         flags.json.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
@@ -122,6 +126,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--device: this machine has no {device} device")
     machine = report.describe_machine(device)
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
+    if flags.command == "bench" and flags.startup:
+        report_startup(device)
+        return 0
     if flags.command == "bench":
         return 0 if _bench(flags, device, machine) else 1
     return 0 if check.check(_cases(flags, check.default_cases(device)), device) else 1

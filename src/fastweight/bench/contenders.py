@@ -32,13 +32,13 @@ def _fla() -> Operator:
     os.environ["FLA_FLASH_QLA"] = "0"  # or it hands its calls to FlashQLA
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule as operator
 
-    return operator  # type: ignore[no-any-return]
+    return operator
 
 
 def _flashqla() -> Operator:
     from flash_qla import chunk_gated_delta_rule as operator
 
-    return operator  # type: ignore[no-any-return]
+    return operator
 
 
 def _flashinfer() -> Operator:

@@ -50,7 +50,7 @@ def _first_group(tensors: Arguments, case: Case) -> Arguments:
 
 @functools.lru_cache(maxsize=1)
 def _exact(case: Case, device: torch.device) -> Results:
-    """The PyTorch back end in fp64, which equals the token loop and is fast enough at any length."""
+    """The PyTorch back end in fp64, which equals the token loop and is quick at any length."""
     arguments = case.arguments(device)
     cotangents = _first_group(random_cotangents(arguments), case)
     with use_backend("torch"):

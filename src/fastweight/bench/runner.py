@@ -40,6 +40,7 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
 
 def _work(parent: Connection, jobs: list[Job], device: torch.device) -> None:
     os.dup2(2, 1)  # keep a peer's chatter out of the table
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # and the profiler's out of the progress
     if device.type == "cuda":
         for job in jobs:
             with contextlib.suppress(Exception):  # it is tried again alone, and reported then

@@ -42,7 +42,10 @@ def kernel_ms(call: Call, device: torch.device) -> float:
     repeats = _repeats(call, device, 50)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         _timed_ms(call, device, repeats)
-    microseconds = sum(event.self_device_time_total for event in profiler.key_averages())
+    on_device = (
+        e for e in profiler.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA
+    )
+    microseconds = sum(event.self_device_time_total for event in on_device)
     if microseconds == 0:
         raise RuntimeError("the profiler saw no kernels")
     return float(microseconds) / 1e3 / repeats
@@ -55,7 +58,7 @@ def peak_mib(call: Call, device: torch.device) -> float:
         before = torch.cuda.memory_allocated(device)
         call()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:  # type: ignore[no-untyped-call]
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         call()
     results: Any = profiler.kineto_results
     changes = sorted((e.start_ns(), e.nbytes()) for e in results.events() if e.name() == "[memory]")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
-from fastweight.engines.delta.torch_chunk import Chunk
+from fastweight.engines.delta.torch_chunk import Chunk, invert_unit_lower
 from fastweight.ops.delta_arguments import checked_problem
 from fastweight.runtime.checks import check_offsets, check_tensor, fail
 
@@ -60,9 +60,7 @@ def _inverses(p: Problem, chunks: _Chunks) -> Tensor:
     )
     with torch.autocast(k.device.type, enabled=False):
         chunk = Chunk(k, k, g, beta, 1.0)
-    identity = torch.eye(chunks.size, dtype=k.dtype, device=k.device)
-    system = (beta[:, :, None] * chunk.key_key * chunk.decay).tril(-1) + identity
-    inverse = torch.linalg.solve_triangular(system, identity.expand_as(system), upper=False)
+    inverse = invert_unit_lower(beta[:, :, None] * chunk.key_key * chunk.decay)
     return chunks.join(inverse.unflatten(0, (-1, heads)).transpose(1, 2))
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,6 +15,7 @@ from fastweight.runtime.device import interpreting
 BACKENDS = ("auto", "torch", "triton")
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MIN_TRITON = (3, 6)
+_NOTHING = nullcontext()
 
 # Process-wide, like torch's own back-end switches: autograd recomputes on other threads.
 _forced: str | None = None
@@ -68,6 +70,8 @@ def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int) -> str
     if name == "torch" or (name == "auto" and not q.is_cuda):
         return "torch"
     obstacle = _triton_obstacle(q.device)
+    if obstacle and name == "auto":
+        warnings.warn(f"fastweight is using its slower PyTorch back end: {obstacle}", stacklevel=1)
     if q.dtype not in _TRITON_DTYPES:
         obstacle = f"expected bfloat16, float16 or float32, got {q.dtype}"
     elif q.shape[-1] > max_key_dim:
@@ -83,6 +87,6 @@ def working_context(backend: str, device: torch.device) -> AbstractContextManage
     """Triton launches on the current device, and autocast must not reach the PyTorch back end."""
     if backend == "torch":
         return torch.autocast(device.type, enabled=False)
-    if device.index is None or device.index == torch.cuda.current_device():
-        return nullcontext()
+    if device.index is None or device.index == torch._C._cuda_getDevice():
+        return _NOTHING
     return torch.cuda.device(device)

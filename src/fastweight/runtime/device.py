@@ -14,11 +14,6 @@ class Target(NamedTuple):
     arch: int | str  # a compute capability such as 90, or a name such as "gfx942"
     shared_memory: int  # bytes that one program may use
 
-    @property
-    def has_copy_engine(self) -> bool:
-        """Whether tensor descriptors are served by hardware (TMA)."""
-        return isinstance(self.arch, int) and self.arch >= 90
-
 
 TARGETS = {
     "sm_80": Target("cuda", 80, 166_912),

@@ -22,7 +22,7 @@ class Metadata(NamedTuple):
 
 
 def metadata_key(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The fields of each tensor's `Metadata`, or None, as plain tuples, which are quicker to make."""
+    """The fields of each tensor's `Metadata`, or None, as plain tuples: those are quicker."""
     return tuple(
         [
             None if x is None else (x.shape, x.stride(), x.dtype, not x.data_ptr() % ALIGNMENT)

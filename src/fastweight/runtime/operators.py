@@ -24,7 +24,7 @@ def define_operator(
 ) -> Any:
     """Define `torch.ops.fastweight.<name>` for all devices, and return it.
 
-    `torch.library.custom_op` would do, but its first call imports the compiler, which takes seconds.
+    `torch.library.custom_op` would do, but its first call takes seconds to import the compiler.
     """
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
@@ -64,14 +64,14 @@ def define_shortcut(
     return call
 
 
-def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+def is_plain_eager(tensors: Iterable[Any]) -> bool:
     """Whether the dispatcher has only autograd to add: no tracer, mode, transform or subclass."""
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     ):
         return False
     for x in tensors:

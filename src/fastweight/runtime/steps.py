@@ -101,8 +101,8 @@ def gathered_steps(tokens: int, offsets: Tensor, chunk: int) -> list[Step]:
     return [GatheredStep(*row) for row in rows]
 
 
-def new_result(like: Tensor, steps: list[Step], dtype: torch.dtype | None = None) -> Tensor:
+def new_result(like: Tensor, steps: list[Step]) -> Tensor:
     """A contiguous tensor that the steps can write."""
     if steps and isinstance(steps[0], GatheredStep):
-        return like.new_zeros(like.shape, dtype=dtype)
-    return like.new_empty(like.shape, dtype=dtype)
+        return like.new_zeros(like.shape)
+    return like.new_empty(like.shape)

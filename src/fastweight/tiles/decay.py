@@ -1,6 +1,6 @@
 """Decay between the tokens of a chunk, from the running sum G of their log gates, in base 2.
 
-`G_i - G_j` cancels when a strong gate comes before mild ones. With `SPLIT`, G is kept as two floats:
+`G_i - G_j` cancels when a strong gate comes before mild ones. With `SPLIT`, G is two floats:
 a coarse part on a grid of 1/16, whose sums are exact, and the small remainder.
 """
 

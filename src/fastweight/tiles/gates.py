@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fastweight.tiles.sequences import Span
 from fastweight.tiles.scalars import Scalars, load_scalars
+from fastweight.tiles.sequences import Span
 
 
 class Gates(NamedTuple):

@@ -1,9 +1,9 @@
 """Where each sequence and chunk lies, worked out on the device.
 
 Every chunk has a *slot* in the workspaces. In a dense batch, sequence n owns the slots from
-`n * ceil(T / chunk)`. In a packed one it owns those from `start // chunk + n`, which needs no prefix
-sum and leaves at most one slot per sequence empty. Offsets are clamped into the tensor, so that bad
-ones give wrong results but no stray access.
+`n * ceil(T / chunk)`. In a packed one it owns those from `start // chunk + n`, which needs no
+prefix sum and leaves at most one slot per sequence empty. Offsets are clamped into the tensor, so
+that bad ones give wrong results but no stray access.
 """
 
 from typing import NamedTuple

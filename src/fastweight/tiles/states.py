@@ -11,7 +11,7 @@ from fastweight.tiles.windows import load_tile, open_window, store_tile
 def load_state(
     states: Strided | None, sequence: tl.tensor, head: tl.tensor, column: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Value channels from `column` on. `C` has the sizes, blocks and layout. No states mean zero."""
+    """Value channels from `column` on. `C` has the sizes and layout. No states mean zero."""
     if states is None:
         state = tl.zeros([C.value_block, C.key_block], tl.float32)
     else:

@@ -12,6 +12,7 @@ import torch
 from fastweight.runtime.device import Target
 
 MAX_KEY_DIM = 256
+_SPARE_BYTES = 4096  # of shared memory, for barriers, vectors and reductions
 
 
 class Layer(NamedTuple):
@@ -53,7 +54,7 @@ class Config:
     prepare_warps: int
     prepare_registers: int | None
 
-    tma: bool
+    tma: bool  # scans use the copy engine; only on sm_90, the one place where that has been run
     value_block: int  # value channels of one scan program
     scan_warps: int
     scan_stages: int
@@ -67,7 +68,6 @@ class Config:
     query_stages: int
     state_block: int
     state_stages: int
-    order: int = 0
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -79,30 +79,30 @@ def _tile_width(channels: int) -> int:
     return max(64, 1 << (channels - 1).bit_length())
 
 
+def _stages(target: Target, step_bytes: int, resident_bytes: int) -> int:
+    """How many steps' tiles fit in shared memory. More than three gain nothing."""
+    return max(1, min(3, (target.shared_memory - resident_bytes - _SPARE_BYTES) // step_bytes))
+
+
 def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
-    """The layer's config, then those that differ from it in a narrower or wider scan."""
+    """The layer's config and, where it pays, one that differs from it in a wider scan."""
     size, key_block = layer.dtype.itemsize, _tile_width(layer.key_dim)
     group = layer.value_heads // layer.key_heads
-    row_bytes = key_block * size
-    roomy = target.shared_memory > 200_000
+    half = size == 2
+    key_bytes = key_block * size
 
-    # A chunk of q may take a sixth of shared memory. fp32 needs three products for one, and their
-    # operands fit in registers only with short chunks.
-    chunk = 64 if size == 2 else 32 if key_block <= 128 else 16
-    while chunk > 16 and chunk * row_bytes > target.shared_memory // 4 * (1 if size == 2 else 0.5):
+    # An fp32 product is three of split operands, which fit in registers only in small tiles.
+    chunk = 64 if half else 32 if key_block <= 128 else 16
+    if 4 * chunk * key_bytes > target.shared_memory:
         chunk //= 2
-    value_block = chunk if size == 2 else 16
-
-    def stages(step_bytes: int, resident_bytes: int) -> int:
-        return max(1, min(3, (target.shared_memory - resident_bytes) // step_bytes))
-
-    def scan_stages(block: int) -> int:
-        step = chunk * (2 * row_bytes + (block + 2 * chunk) * size)
-        return stages(step, block * (row_bytes + chunk * size) + 4096)
-
-    resident = 2 * chunk * (row_bytes + 2 * chunk * size) + 4096
-    state_block = chunk if roomy else max(chunk // 2, 16)
+    value_block = chunk if half else 16
+    roomy = half and target.shared_memory > 160_000
+    state_block = 64 if roomy else 32 if half else 16
     wide_block = min(state_block * (2 if key_block <= 128 else 1), _tile_width(layer.value_dim))
+
+    token_bytes = chunk * size  # of one channel
+    scan_step = chunk * 2 * key_bytes + token_bytes * (value_block + 2 * chunk)
+    resident = 2 * chunk * (key_bytes + 2 * token_bytes)  # q, k and their Gram matrices' gradients
     config = Config(
         key_heads=layer.key_heads,
         value_heads=layer.value_heads,
@@ -113,27 +113,27 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
         beta_ceiling=layer.beta_ceiling,
         state_v_first=layer.state_v_first,
         stores_unit_rows=layer.normalize and layer.dtype == torch.float16,
-        split_gate=size == 4,
+        split_gate=not half,
         chunk=chunk,
         key_block=key_block,
         state_rows=_round_up(layer.value_dim, value_block),
         state_width=_round_up(layer.key_dim, 16),
-        prepare_heads=2 if group % 2 == 0 and size == 2 else 1,
+        prepare_heads=2 if half and group % 2 == 0 else 1,
         prepare_warps=chunk // 16,
-        prepare_registers=168 if target.arch == 90 and size == 2 else None,
-        tma=layer.aligned and target.has_copy_engine and size == 2,
+        prepare_registers=168 if half and target.arch == 90 else None,  # three programs at once
+        tma=half and layer.aligned and target.arch == 90,
         value_block=value_block,
         scan_warps=4,
-        splits=size == 2 and key_block <= 128 and target.vendor == "cuda",
-        scan_stages=scan_stages(value_block),
-        gradient_warps=8 if key_block > 64 and target.vendor == "cuda" else 4,
+        scan_stages=_stages(target, scan_step, value_block * (key_bytes + token_bytes)),
+        splits=half and key_block <= 128 and target.vendor == "cuda",
+        gradient_warps=8 if half and key_block > 64 and target.vendor == "cuda" else 4,
         pair_block=wide_block,
-        pair_stages=stages(3 * chunk * wide_block * size, resident),
+        pair_stages=_stages(target, 3 * wide_block * token_bytes, resident),
         query_block=wide_block,
-        query_stages=stages(wide_block * (chunk * size + row_bytes), resident),
+        query_stages=_stages(target, wide_block * (token_bytes + key_bytes), resident),
         state_block=state_block,
-        state_stages=stages(2 * state_block * (chunk * size + row_bytes), resident),
+        state_stages=_stages(target, 2 * state_block * (token_bytes + key_bytes), resident),
     )
-    if target.arch == 90 and config.tma and key_block <= 128 and layer.value_dim % 128 == 0:
+    if config.tma and key_block <= 128 and layer.value_dim % 128 == 0:
         return config, replace(config, value_block=128, scan_warps=8, splits=False)
     return (config,)

@@ -22,7 +22,7 @@ class ScanSchedule(NamedTuple):
 def schedule_scan(
     configs: tuple[Config, ...], sequences: int, chunks: int, backward: bool, multiprocessors: int
 ) -> ScanSchedule:
-    """The schedule for sequences of `chunks` chunks on average: their lengths stay on the device."""
+    """The schedule for sequences of `chunks` chunks on average. Lengths stay on the device."""
     c = configs[0]
     heads = sequences * c.value_heads
     programs = heads * c.state_rows // c.value_block

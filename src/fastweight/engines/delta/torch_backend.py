@@ -110,17 +110,19 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
-    """All gradients. The forward pass is run again, keeping each chunk's state and errors."""
+    """All gradients. The forward pass is run again, keeping what is costly of each chunk."""
     walk = _Walk(p)
     replay = walk.run(walk.working_states(p.initial_state))
-    kept = [(step, errors, state.clone()) for step, _, errors, state in replay]
+    kept = [(step, chunk.inverse, errors, state.clone()) for step, chunk, errors, state in replay]
     dq, dk, dv = (new_result(x, walk.steps) for x in (p.q, p.k, p.v))
     dg, d_beta = (x.new_zeros(x.shape) for x in (walk.gate, walk.beta))
     d_states = walk.working_states(d_final_state)
     while kept:
-        step, errors, state = kept.pop()
+        step, inverse, errors, state = kept.pop()
         d_state = step.read_state(d_states)
-        d = walk.chunk(step).backward(errors, state, walk.read(step, d_out), d_state.flatten(0, 1))
+        d = walk.chunk(step).backward(
+            inverse, errors, state, walk.read(step, d_out), d_state.flatten(0, 1)
+        )
         step.write_state(d_states, d_state)
         walk.write_key_gradient(step, p.q, dq, d.q)
         walk.write_key_gradient(step, p.k, dk, d.k)

@@ -4,6 +4,7 @@ Sequences and heads are merged into one batch axis: q and k are `[batch, tokens,
 `[batch, tokens, V]`, g and beta `[batch, tokens]`, states `[batch, K, V]`.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,15 @@ class ChunkGradients(NamedTuple):
 
 
 def _row_dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.vecdot(a, b)  # type: ignore[no-any-return]
+    return (a * b).sum(-1)
+
+
+def invert_unit_lower(tile: Tensor) -> Tensor:
+    """`(I + L)⁻¹`, where L is what lies below the diagonal. It overwrites that diagonal."""
+    tile.diagonal(dim1=1, dim2=2).fill_(1)
+    identity = torch.eye(tile.shape[1], dtype=tile.dtype, device=tile.device).expand_as(tile)
+    inverse: Tensor = torch.linalg.solve_triangular(tile, identity, upper=False, unitriangular=True)
+    return inverse
 
 
 class Chunk:
@@ -38,22 +47,16 @@ class Chunk:
         self.write = self.to_end * beta[:, :, None]
         self.reach = self.decay * beta[:, None]
         self.key_key = torch.bmm(k, k.mT)
-        self.system = self.key_key * self.reach
-        self.system.diagonal(dim1=1, dim2=2).fill_(1)
+
+    @cached_property
+    def inverse(self) -> Tensor:
+        return invert_unit_lower(self.key_key * self.reach)
 
     def errors(self, v: Tensor, state: Tensor) -> Tensor:
         """How far each value is from what the state, as that token finds it, predicts."""
         residual = torch.bmm(self.k, state)
         torch.addcmul(v, residual, self.from_start, value=-1, out=residual)
-        return self._solve(self.system.mT, residual, upper=True)
-
-    @staticmethod
-    def _solve(transposed: Tensor, right: Tensor, upper: bool) -> Tensor:
-        """`transposed.mT⁻¹ @ right`. LAPACK is column-major, so this form needs no copies."""
-        solution: Tensor = torch.linalg.solve_triangular(
-            transposed, right.mT, upper=upper, left=False, unitriangular=True
-        )
-        return solution.mT
+        return torch.bmm(self.inverse, residual)
 
     def outputs(self, errors: Tensor, state: Tensor) -> Tensor:
         scores = torch.bmm(self.q, self.k.mT).mul_(self.reach)
@@ -65,35 +68,34 @@ class Chunk:
         state.mul_(self.carry).baddbmm_(self.k.mT, errors * self.write)
 
     def backward(
-        self, errors: Tensor, state: Tensor, d_out: Tensor, d_state: Tensor
+        self, inverse: Tensor, errors: Tensor, state: Tensor, d_out: Tensor, d_state: Tensor
     ) -> ChunkGradients:
-        """The gradients of the chunk's inputs. `d_state` moves back to the incoming state's."""
+        """The gradients of the chunk's inputs. `d_state` moves back a chunk; `state` is spent."""
         q, k, beta = self.q, self.k, self.beta
         d_out = d_out * self.scale
         query_key = torch.bmm(q, k.mT)
         d_errors = torch.bmm(k, d_state).mul_(self.to_end)
         feeds_state = _row_dot(d_errors, errors)
         d_errors.mul_(beta[:, :, None]).baddbmm_((query_key * self.reach).mT, d_out)
-        dv = self._solve(self.system, d_errors, upper=False)
+        dv = torch.bmm(inverse.mT, d_errors)
 
         by_query = torch.bmm(d_out, errors.mT).mul_(self.decay)
         by_key = torch.bmm(dv, errors.mT).mul_(self.decay).tril_(-1).neg_()
         pairs = query_key.mul_(by_query).addcmul_(by_key, self.key_key)
-        own = pairs.diagonal(dim1=1, dim2=2).clone()
-        feeds_tokens = pairs.tril_(-1).sum(1)
-        reads = _row_dot(pairs, beta[:, None])
+        feeds_tokens = pairs.sum(1)
+        crossing = pairs.mul_(beta[:, None]).cumsum(2).tril_(-1).sum(1)
 
         read_out, read_residual = d_out.mul_(self.from_start), dv * -self.from_start
         dq, dk = torch.bmm(read_out, state.mT), torch.bmm(read_residual, state.mT)
-        reads += _row_dot(dq, q) + _row_dot(dk, k)
+        reads_state = _row_dot(dq, q) + _row_dot(dk, k)
         by_query, by_key = by_query.mul_(beta[:, None]), by_key.mul_(beta[:, None])
         dq.baddbmm_(by_query, k)
         dk.baddbmm_(by_query.mT, q).baddbmm_(by_key + by_key.mT, k)
         dk.baddbmm_(errors * self.write, d_state.mT)
 
         # A gate scales every path that starts before its token and ends at it or later.
-        dg = (reads - feeds_tokens * beta).flip(1).cumsum(1).flip(1)
-        dg[:, 1:] += (feeds_state * beta)[:, :-1].cumsum(1)
-        dg += _row_dot(state.flatten(1), d_state.mul_(self.carry).flatten(1))[:, None]
+        dg = reads_state.flip(1).cumsum(1).flip(1)
+        dg[:, 1:] += (crossing + (feeds_state * beta).cumsum(1))[:, :-1]
+        dg += state.mul_(d_state.mul_(self.carry)).sum((1, 2))[:, None]
         d_state.baddbmm_(q.mT, read_out).baddbmm_(k.mT, read_residual)
-        return ChunkGradients(dq, dk, dv, dg, feeds_tokens + feeds_state + own)
+        return ChunkGradients(dq, dk, dv, dg, feeds_tokens + feeds_state)

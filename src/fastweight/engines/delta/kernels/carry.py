@@ -57,9 +57,7 @@ def carry_state(
         queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
         scores = square_window(prepared.scores, first, chunks, C, C.tma)
     if out is not None:
-        results = token_window(
-            out, span, head, C.value_dim, C.chunk, C.value_block, C.tma and C.order != 3
-        )
+        results = token_window(out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
     if states is not None:
         incoming = state_window(states, first, chunks * C.state_rows, C.value_block, C, C.tma)
 

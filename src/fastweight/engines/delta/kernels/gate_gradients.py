@@ -5,19 +5,19 @@ import triton.language as tl
 
 from fastweight.engines.delta.kernels.workspace import (
     CARRIED,
+    CROSSING,
     FEEDS_STATE,
     FEEDS_TOKENS,
     KEY_READS_STATE,
     QUERY_READS_STATE,
-    CROSSING,
     SUMS,
     load_row,
     open_vectors,
 )
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
-from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 from fastweight.tiles.scalars import Scalars, store_scalars
+from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import triton.language as tl
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
     CARRIED,
+    CROSSING,
     FACTORS,
     FEEDS_STATE,
     FEEDS_TOKENS,
@@ -22,7 +23,6 @@ from fastweight.engines.delta.kernels.workspace import (
     KEY_READS_STATE,
     QUERY_NORM,
     QUERY_READS_STATE,
-    CROSSING,
     SUMS,
     Vectors,
     load_last,
@@ -80,6 +80,28 @@ def _running_sum(factors: Vectors) -> RunningSum:
 
 
 @triton.jit
+def _add_overlap(overlap: tl.tensor, state: tl.tensor, d_state: tl.tensor) -> tl.tensor:
+    """Add `sum(state * d_state)`, to the diagonal of a square `overlap` or else to its one column.
+
+    The square is for Hopper. There, Triton 3.6 gives a tile that is also read into registers one
+    buffer too few, and prefetches into it under an unfinished product.
+    """
+    if overlap.shape[1] > 1:
+        overlap = matmul(state, d_state.T, overlap)
+    else:
+        overlap += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)[:, None]
+    return overlap
+
+
+@triton.jit
+def _total_overlap(overlap: tl.tensor) -> tl.tensor:
+    if overlap.shape[1] > 1:
+        channel = tl.arange(0, overlap.shape[0])
+        overlap = tl.where(channel[:, None] == channel[None, :], overlap, 0.0)
+    return tl.sum(tl.sum(overlap, 1))
+
+
+@triton.jit
 def _between_tokens(
     chunk: _Chunk,
     d_out: Strided,
@@ -124,13 +146,13 @@ def _between_tokens(
 @triton.jit
 def _queries_and_state(
     chunk: _Chunk,
-    d_query: tl.tensor,
     d_out: Strided,
     buffers: Buffers,
     scale: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Add what the queries read from the incoming state."""
+    """The gradient of the queries through what they read from the incoming state."""
+    d_query = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=C.query_stages):
         head = chunk.first_head + member
         index = workspace_index(chunk.sequences, head, chunk.span.slot)
@@ -148,14 +170,15 @@ def _queries_and_state(
 
 @triton.jit
 def _keys_and_states(
-    chunk: _Chunk, d_key: tl.tensor, errors: Strided, dv: Strided, buffers: Buffers, C: tl.constexpr
+    chunk: _Chunk, errors: Strided, dv: Strided, buffers: Buffers, C: tl.constexpr
 ) -> tl.tensor:
-    """Add what the keys read from the incoming state and write to the outgoing one."""
+    """That of the keys, which read from the incoming state and write to the outgoing one."""
+    d_key = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=C.state_stages):
         head = chunk.first_head + member
         index = workspace_index(chunk.sequences, head, chunk.span.slot)
         read, written = tl.zeros_like(d_key), tl.zeros_like(d_key)
-        overlap = tl.zeros([C.state_block, C.state_block], tl.float32)
+        overlap = tl.zeros([C.state_block, C.state_block if C.state_block >= 64 else 1], tl.float32)
         for column in tl.range(0, C.value_dim, C.state_block, num_stages=C.state_stages):
             state = _state(buffers.states, index, column, C.state_block, C)
             d_state = _state(buffers.d_states, index, column, C.state_block, C)
@@ -163,9 +186,7 @@ def _keys_and_states(
             error = _values(errors, chunk.span, head, column, C.state_block, C)
             read = matmul(d_residual, state, read)
             written = matmul(error, d_state, written)
-            # Only the trace is wanted. But if these tiles were also read into registers, Triton
-            # 3.6 would prefetch into a buffer that an unfinished Hopper product is still reading.
-            overlap = matmul(state, d_state.T, overlap)
+            overlap = _add_overlap(overlap, state, d_state)
 
         factors = open_vectors(buffers.factors, index, FACTORS, C)
         total = _running_sum(factors)
@@ -176,9 +197,7 @@ def _keys_and_states(
         sums = open_vectors(buffers.sums, index, SUMS, C)
         store_row(sums, KEY_READS_STATE, tl.sum(read * chunk.key, 1) * read_weight)
         store_row(sums, FEEDS_STATE, tl.sum(written * chunk.key, 1) * to_end)
-        channel = tl.arange(0, C.state_block)
-        diagonal = tl.sum(tl.where(channel[:, None] == channel[None, :], overlap, 0.0), 1)
-        store_row(sums, CARRIED, tl.sum(diagonal))
+        store_row(sums, CARRIED, _total_overlap(overlap))
     return d_key
 
 
@@ -212,17 +231,17 @@ def chunk_gradients(
 
     d_query_key, d_key_key = _between_tokens(chunk, d_out, errors, dv, buffers, scale, C)
 
-    d_query = _queries_and_state(chunk, matmul(d_query_key, key), d_out, buffers, scale, C)
+    d_query = matmul(d_query_key, key, _queries_and_state(chunk, d_out, buffers, scale, C))
     if C.normalize:
         d_query = norm_backward(query, query_norm, d_query)
     if C.stores_unit_rows:
         d_query *= load_row(factors, QUERY_NORM)[:, None]
     store_tile(token_window(dq, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_query)
 
+    d_key = matmul(d_key_key, key, _keys_and_states(chunk, errors, dv, buffers, C))
     # On Hopper, Triton 3.4 to 3.7.0 miscompiles a transposed product as a left operand, so the
     # writers' terms are computed as their transposes.
-    as_writer = matmul(key.T, d_key_key, matmul(query.T, d_query_key))
-    d_key = _keys_and_states(chunk, matmul(d_key_key, key) + as_writer.T, errors, dv, buffers, C)
+    d_key += matmul(key.T, d_key_key, matmul(query.T, d_query_key)).T
     if C.normalize:
         d_key = norm_backward(key, key_norm, d_key)
     if C.stores_unit_rows:

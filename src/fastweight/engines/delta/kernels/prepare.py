@@ -75,8 +75,12 @@ def prepare_chunks(
         key = (key * key_factor[:, None]).to(key.dtype)
         query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
         if first % C.group == 0:
-            store_tile(token_window(unit_q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, query)
-            store_tile(token_window(unit_k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, key)
+            store_tile(
+                token_window(unit_q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, query
+            )
+            store_tile(
+                token_window(unit_k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, key
+            )
 
     prepared = open_prepared(workspace, sequences, C)
     totals, writers = (), ()
@@ -105,32 +109,15 @@ def prepare_chunks(
             store_row(kept, QUERY_NORM, query_factor)
 
     # The inverses wait until both Gram matrices are spent, which keeps the registers few.
+    query_key = matmul(query, key.T) * (query_norm * scale)[:, None]
+    key_key = matmul(key, key.T) * key_norm[:, None]
     systems = ()
-    if C.order == 0:
-        query_key = matmul(query, key.T) * (query_norm * scale)[:, None]
-        key_key = matmul(key, key.T) * key_norm[:, None]
-        for member in tl.static_range(HEADS):
-            index = workspace_index(sequences, first + member, span.slot)
-            reach = (
-                pairwise_decay(RunningSum(*totals[member]), C.split_gate) * writers[member][None, :]
-            )
-            systems += (split_lower(key_key * reach, prepared.inverse.dtype.element_ty),)
-            store_tile(square_window(prepared.scores, index, 1, C), 0, 0, query_key * reach)
-    else:
-        query_key = matmul(query, key.T) * (query_norm * scale)[:, None]
-        reaches = ()
-        for member in tl.static_range(HEADS):
-            index = workspace_index(sequences, first + member, span.slot)
-            reaches += (
-                pairwise_decay(RunningSum(*totals[member]), C.split_gate)
-                * writers[member][None, :],
-            )
-            store_tile(
-                square_window(prepared.scores, index, 1, C), 0, 0, query_key * reaches[member]
-            )
-        key_key = matmul(key, key.T) * key_norm[:, None]
-        for member in tl.static_range(HEADS):
-            systems += (split_lower(key_key * reaches[member], prepared.inverse.dtype.element_ty),)
+    for member in tl.static_range(HEADS):
+        index = workspace_index(sequences, first + member, span.slot)
+        decay = pairwise_decay(RunningSum(*totals[member]), C.split_gate)
+        reach = decay * writers[member][None, :]
+        systems += (split_lower(key_key * reach, prepared.inverse.dtype.element_ty),)
+        store_tile(square_window(prepared.scores, index, 1, C), 0, 0, query_key * reach)
     for member in tl.static_range(HEADS):
         index = workspace_index(sequences, first + member, span.slot)
         inverse = invert_unit_lower(Lower(*systems[member]))

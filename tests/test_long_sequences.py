@@ -1,0 +1,30 @@
+"""Promises that take tens of thousands of tokens. The back ends share one run of the token loop."""
+
+import pytest
+import torch
+from helpers import FAST_BACKENDS, assert_within_bounds, make, run
+
+from fastweight import use_backend
+from fastweight.bench.accuracy import evaluate_exactly, random_cotangents
+
+
+def assert_accurate_in_both_precisions(arguments):
+    """q, k and v are bf16, so their fp32 copies have the same exact results."""
+    cotangents = random_cotangents(arguments)
+    exact = evaluate_exactly(arguments, cotangents)
+    for backend in FAST_BACKENDS:
+        for dtype in torch.bfloat16, torch.float32:
+            with use_backend(backend):
+                cast = {name: arguments[name].to(dtype) for name in "qkv"}
+                assert_within_bounds(run(arguments | cast, cotangents=cotangents), exact, dtype)
+
+
+def test_65537_tokens():
+    assert_accurate_in_both_precisions(make([65537], dims=(32, 32)))
+
+
+@pytest.mark.parametrize("beta", [1.0, 1e-3])
+def test_no_decay_for_32k_tokens(beta):
+    arguments = make([32768], dims=(32, 32))
+    arguments |= {"g": arguments["g"] * 0, "beta": arguments["beta"] * beta}
+    assert_accurate_in_both_precisions(arguments)
