@@ -42,9 +42,7 @@ def kernel_ms(call: Call, device: torch.device) -> float:
     repeats = _repeats(call, device, 50)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         _timed_ms(call, device, repeats)
-    on_device = (
-        e for e in profiler.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA
-    )
+    on_device = (e for e in profiler.key_averages() if e.device_type.name == "CUDA")
     microseconds = sum(event.self_device_time_total for event in on_device)
     if microseconds == 0:
         raise RuntimeError("the profiler saw no kernels")
