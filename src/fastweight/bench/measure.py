@@ -65,9 +65,15 @@ def prepared_call(job: Job, device: torch.device) -> "functools.partial[Results]
     return functools.partial(evaluate, contender.load(), contender.convert(arguments), cotangents)
 
 
+@functools.cache
+def errors_of(job: Job, device: torch.device) -> dict[str, float]:
+    """It needs no quiet device, so it doubles as the warm-up."""
+    results = prepared_call(job, device)()
+    return relative_errors(_first_group(results, job.case), _exact(job.case, device))
+
+
 def measure(job: Job, device: torch.device) -> Measurement:
-    call = prepared_call(job, device)
-    errors = relative_errors(_first_group(call(), job.case), _exact(job.case, device))
+    errors, call = errors_of(job, device), prepared_call(job, device)
     wall = timing.wall_ms(call, device)
     kernel = timing.kernel_ms(call, device) if device.type == "cuda" else wall
     return Measurement(kernel, wall, timing.peak_mib(call, device), errors)

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from fastweight.bench.contenders import CONTENDERS
-from fastweight.bench.measure import Job, Measurement, measure, prepared_call
+from fastweight.bench.measure import Job, Measurement, errors_of, measure
 
 Outcome = Measurement | str  # or why there is none
 
@@ -44,7 +44,7 @@ def _work(parent: Connection, jobs: list[Job], device: torch.device) -> None:
     if device.type == "cuda":
         for job in jobs:
             with contextlib.suppress(Exception):  # it is tried again alone, and reported then
-                prepared_call(job, device)()
+                errors_of(job, device)
             torch.cuda.empty_cache()
     parent.send("ready")
     for job in jobs:
