@@ -28,8 +28,13 @@ def is_reset(gate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def base_2_gate(gate: tl.tensor) -> tl.tensor:
+    return tl.where(is_reset(gate), _FLOOR, gate) * _LOG2_E  # `maximum` would hide a NaN
+
+
+@triton.jit
 def running_sum(gate: tl.tensor, SPLIT: tl.constexpr) -> RunningSum:
-    gate = tl.where(is_reset(gate), _FLOOR, gate) * _LOG2_E  # `maximum` would hide a NaN
+    gate = base_2_gate(gate)
     if SPLIT:
         coarse = tl.floor(gate * 16 + 0.5) / 16
         total = RunningSum(tl.cumsum(coarse, 0), tl.cumsum(gate - coarse, 0))

@@ -24,36 +24,49 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     # log1p(e) = 2 atanh(e / (2 + e)), as a series: `log(1 + e)` would lose the weak gates.
     e = tl.exp(-tl.abs(x))
     s = e / (2 + e)
-    series = tl.zeros_like(s)
-    for term in tl.static_range(7):
+    series = 1.0 / 13
+    for term in tl.static_range(1, 7):
         series = series * s * s + 1.0 / (13 - 2 * term)
     return tl.maximum(x, 0.0) + 2 * s * series
+
+
+@triton.jit
+def activate_gate(
+    gates: Gates, stored: tl.tensor, head: tl.tensor, present: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The log gate, 0 for an absent token, and its derivative by the stored `g`."""
+    gate, slope = stored.to(tl.float32), 1.0
+    if gates.A_log is not None:
+        if gates.dt_bias is not None:
+            gate += tl.load(gates.dt_bias + head).to(tl.float32)
+        rate = -tl.exp(tl.load(gates.A_log + head).to(tl.float32))
+        slope = rate * tl.sigmoid(gate)
+        gate = tl.where(present, rate * _softplus(gate), 0.0)
+    return gate, slope
+
+
+@triton.jit
+def activate_beta(stored: tl.tensor, CEILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Beta and its derivative by the stored value. With a ceiling it is `CEILING * sigmoid`."""
+    beta, slope = stored.to(tl.float32), 1.0
+    if CEILING is not None:
+        slope = tl.sigmoid(beta) * tl.sigmoid(-beta) * CEILING
+        beta = tl.sigmoid(beta) * CEILING
+    return beta, slope
 
 
 @triton.jit
 def load_gate(
     gates: Gates, span: Span, head: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The log gate, 0 past the span's end, and its derivative by the stored `g`."""
-    gate = load_scalars(gates.g, span, head, ROWS)
-    slope = tl.full([ROWS], 1.0, tl.float32)
-    if gates.A_log is not None:
-        if gates.dt_bias is not None:
-            gate += tl.load(gates.dt_bias + head).to(tl.float32)
-        rate = -tl.exp(tl.load(gates.A_log + head).to(tl.float32))
-        slope = rate * tl.sigmoid(gate)
-        gate = tl.where(tl.arange(0, ROWS) < span.length, rate * _softplus(gate), 0.0)
-    return gate, slope
+    rows = tl.arange(0, ROWS)
+    present = rows < span.length
+    return activate_gate(gates, load_scalars(gates.g, span, head, rows, present), head, present)
 
 
 @triton.jit
 def load_beta(
     gates: Gates, span: Span, head: tl.tensor, ROWS: tl.constexpr, CEILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Beta and its derivative by the stored value. With a ceiling it is `CEILING * sigmoid`."""
-    beta = load_scalars(gates.beta, span, head, ROWS)
-    slope = tl.full([ROWS], 1.0, tl.float32)
-    if CEILING is not None:
-        slope = tl.sigmoid(beta) * tl.sigmoid(-beta) * CEILING
-        beta = tl.sigmoid(beta) * CEILING
-    return beta, slope
+    rows = tl.arange(0, ROWS)
+    return activate_beta(load_scalars(gates.beta, span, head, rows, rows < span.length), CEILING)

@@ -76,6 +76,14 @@ def invert_unit_lower(lower: Lower) -> tl.tensor:
 
 
 @triton.jit
+def fp16_scales(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that moves a magnitude into [2^14, 2^15), and its reciprocal."""
+    shift = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23 & 255, 15) - 141
+    down = ((127 - shift) << 23).to(tl.float32, bitcast=True)
+    return down, ((127 + shift) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def times_inverse(x: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     """`x @ inverse` for an fp32 `x` of any magnitude.
 
@@ -84,9 +92,6 @@ def times_inverse(x: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     if inverse.dtype == tl.float32:
         product = matmul(x, inverse)
     else:
-        exponent = tl.max(tl.abs(x), 1).to(tl.int32, bitcast=True) >> 23
-        shift = tl.maximum(exponent & 255, 15) - 141  # the largest entry lands in [2^14, 2^15)
-        down = ((127 - shift) << 23).to(tl.float32, bitcast=True)
-        up = ((127 + shift) << 23).to(tl.float32, bitcast=True)
+        down, up = fp16_scales(tl.max(tl.abs(x), 1))
         product = matmul((x * down[:, None]).to(tl.float16), inverse) * up[:, None]
     return product

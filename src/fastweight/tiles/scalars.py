@@ -32,10 +32,11 @@ def _addresses(x: Scalars, span: Span, head: tl.tensor, rows: tl.tensor) -> tl.t
 
 
 @triton.jit
-def load_scalars(x: Scalars, span: Span, head: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The span's numbers in fp32, and zeros past its end."""
-    rows = tl.arange(0, ROWS)
-    return tl.load(_addresses(x, span, head, rows), rows < span.length, 0.0).to(tl.float32)
+def load_scalars(
+    x: Scalars, span: Span, head: tl.tensor, rows: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """Those rows of the span as they are stored, and zeros for the absent ones."""
+    return tl.load(_addresses(x, span, head, rows), present, 0.0)
 
 
 @triton.jit

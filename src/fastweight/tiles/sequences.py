@@ -52,7 +52,7 @@ def _offset(sequences: Sequences, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def sequence_span(sequences: Sequences, index: tl.tensor, CHUNK: tl.constexpr) -> Span:
     """The tokens of one sequence."""
-    zero = tl.zeros([], tl.int32)
+    zero = index * 0
     if sequences.offsets is None:
         length = reveal(sequences.tokens).to(tl.int32)
         span = Span(index, zero, length, index * tl.cdiv(length, CHUNK))
@@ -64,18 +64,30 @@ def sequence_span(sequences: Sequences, index: tl.tensor, CHUNK: tl.constexpr) -
 
 
 @triton.jit
+def owner_of(
+    sequences: Sequences,
+    slot: tl.tensor,
+    first: tl.tensor,
+    beyond: tl.tensor,
+    size: tl.tensor,
+    SPARE: tl.constexpr,
+) -> tl.tensor:
+    """The last packed sequence n in a range for which `start // size + SPARE * n <= slot`."""
+    while beyond - first > 1:
+        middle = first + (beyond - first) // 2
+        reached = _offset(sequences, middle) // size + SPARE * middle <= slot
+        first = tl.where(reached, middle, first)
+        beyond = tl.where(reached, beyond, middle)
+    return first
+
+
+@triton.jit
 def chunk_span(sequences: Sequences, slot: tl.tensor, CHUNK: tl.constexpr) -> Span:
     """The tokens of the chunk in `slot`. An empty slot has length 0."""
     if sequences.offsets is None:
         owner = slot // tl.cdiv(reveal(sequences.tokens).to(tl.int32), CHUNK)
     else:
-        owner = tl.zeros([], tl.int32)
-        beyond = reveal(sequences.number).to(tl.int32)
-        while beyond - owner > 1:
-            middle = owner + (beyond - owner) // 2
-            reached = _offset(sequences, middle) // CHUNK + middle <= slot
-            owner = tl.where(reached, middle, owner)
-            beyond = tl.where(reached, beyond, middle)
+        owner = owner_of(sequences, slot, slot * 0, reveal(sequences.number).to(tl.int32), CHUNK, 1)
     sequence = sequence_span(sequences, owner, CHUNK)
     skipped = (slot - sequence.slot) * CHUNK
     length = tl.where(skipped < 0, 0, tl.minimum(tl.maximum(sequence.length - skipped, 0), CHUNK))
