@@ -47,3 +47,23 @@ def test_no_recompile_for_a_new_length_or_batch(layer):
     cases = [layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)]
     report = compile_offline("sm_90", cases)
     assert len({entry["case"] for entry in report}) == 1
+
+
+def test_a_compile_that_fails_on_a_thread_is_tried_again():
+    script = f"""
+import sys, threading, triton.compiler
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import offline
+
+def flaky(*arguments, original=triton.compiler.compile, **keywords):
+    if threading.current_thread() is not threading.main_thread():
+        print("failed", file=sys.stderr)
+        raise SystemError("AST constructor recursion depth mismatch")
+    return original(*arguments, **keywords)
+
+triton.compiler.compile = flaky
+offline.main("sm_90", '{{"fused": true}}')
+"""
+    done = python("-c", script)
+    assert "failed" in done.stderr
+    assert {entry["kernel"] for entry in json.loads(done.stdout)} >= KERNELS

@@ -44,15 +44,22 @@ def compile_variants(
     """The compiled kernels for such arguments, built side by side."""
 
     def build(variant: Variant) -> Any:
-        cap = {} if variant.registers is None else {"maxnreg": variant.registers}
-        constants = _constants(variant.config)
-        return kernel.warmup(*arguments, constants, grid=(1,), num_warps=variant.warps, **cap)
+        options = {"num_warps": variant.warps, "enable_fp_fusion": True}
+        if variant.registers is not None:
+            options["maxnreg"] = variant.registers
+        return kernel.warmup(*arguments, _constants(variant.config), grid=(1,), **options)
 
-    if len(variants) > 1:
-        with ThreadPoolExecutor(len(variants)) as pool, triton.AsyncCompileMode(pool):
-            for variant in variants:
-                build(variant)
-    return [build(variant) for variant in variants]
+    def build_all() -> list[Any]:
+        if len(variants) > 1:
+            # Python's parser can fail when threads share it. What fails here is tried again below.
+            pool = ThreadPoolExecutor(len(variants))
+            with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+                for variant in variants:
+                    build(variant)
+        return [build(variant) for variant in variants]
+
+    # The mode is a context variable. The caller may have its own, and an error leaves ours set.
+    return contextvars.Context().run(build_all)
 
 
 def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
