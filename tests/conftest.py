@@ -1,4 +1,4 @@
-"""Tests run on a GPU if there is one. Without one, Triton's interpreter runs the kernels."""
+"""Tests run on a GPU if there is one. Without one, the kernels are interpreted or emulated."""
 
 import os
 
@@ -10,37 +10,75 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from helpers import HAS_TRITON, ON_GPU
+from helpers import HAS_HOPPER, HAS_TRITON, ON_GPU
 
 import fastweight
+from fastweight.engines.delta import operator
+from fastweight.engines.delta.config import fits_hopper
 
 if HAS_TRITON and not ON_GPU:
-    import interpreter  # noqa: F401
+    import emulator  # noqa: F401
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-all",
+        action="store_true",
+        help="without a GPU, skip no test of the Hopper kernels",
+    )
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    slow = not ON_GPU and parameters.get("backend") == "hopper"
+    if (
+        slow
+        and not item.get_closest_marker("emulated")
+        and not item.config.getoption("emulate_all")
+    ):
+        pytest.skip("needs a Hopper GPU, or --emulate-all")
     if item.get_closest_marker("large") and torch.cuda.mem_get_info()[1] < 70e9:
         pytest.skip("needs an 80 GB GPU")
 
 
-def _forcing(name):
-    if name == "triton" and not HAS_TRITON:
+def _forcing(name, monkeypatch):
+    if name != "torch" and not HAS_TRITON:
         pytest.skip("needs Triton")
+    if name == "hopper":
+        if not HAS_HOPPER:
+            pytest.skip("needs a Hopper GPU")
+        monkeypatch.setattr(operator, "fits_hopper", _skip_if_unfit)
     with fastweight.use_backend(name):
         yield name
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    """Runs the test on each back end."""
-    yield from _forcing(request.param)
+def _skip_if_unfit(*layer):
+    if not fits_hopper(*layer):
+        pytest.skip("not a layer for the Hopper kernels")
+    return True
+
+
+@pytest.fixture(params=["torch", "triton", "hopper"])
+def backend(request, monkeypatch):
+    """Runs the test on each back end that serves its layer."""
+    yield from _forcing(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["triton", "hopper"])
+def kernel_backend(request, monkeypatch):
+    yield from _forcing(request.param, monkeypatch)
 
 
 @pytest.fixture
-def triton_backend():
-    yield from _forcing("triton")
+def triton_backend(monkeypatch):
+    yield from _forcing("triton", monkeypatch)
+
+
+@pytest.fixture
+def hopper_backend(monkeypatch):
+    yield from _forcing("hopper", monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from fastweight import chunk_gated_delta_rule
+from fastweight import chunk_gated_delta_rule, use_backend
 from fastweight.bench.accuracy import (
     bound,
     evaluate,
@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_HOPPER = HAS_TRITON and (not ON_GPU or torch.cuda.get_device_capability() == (9, 0))
 FAST_BACKENDS = ["torch", "triton"] if ON_GPU and HAS_TRITON else ["torch"]  # not the interpreter
 RAGGED = (0, 64, 0, 6, 67)
 
@@ -30,6 +31,11 @@ def make(lengths=RAGGED, heads=(1, 2), dims=None, dtype="bf16", seed=0, **option
     """Arguments for a call. Most tests share the default heads and sizes, and so their kernels."""
     dims = dims or ((32, 32) if dtype in ("fp32", "fp64") else (128, 128))
     return Case(tuple(lengths), *heads, *dims, dtype, **options).arguments(DEVICE, seed)
+
+
+def small_dims(backend):
+    """The quickest head sizes that a back end serves."""
+    return (128, 128) if backend == "hopper" else (64, 64)
 
 
 def run(arguments, operator=chunk_gated_delta_rule, cotangents=None):
@@ -51,6 +57,14 @@ def assert_accurate(arguments, cotangents=None, slack=1, reference_device="cpu")
     exact = evaluate_exactly(arguments, cotangents, device=reference_device)
     assert_within_bounds(results, exact, arguments["v"].dtype, slack)
     return results
+
+
+def assert_close_to_fp64_chunks(arguments, results):
+    """For sizes beyond the token loop, which other tests hold these chunks to at 1e-10."""
+    with use_backend("torch"):
+        cotangents = random_cotangents(arguments)
+        exact = evaluate_exactly(arguments, cotangents, chunk_gated_delta_rule, DEVICE)
+    assert_within_bounds(results, exact, arguments["v"].dtype)
 
 
 def assert_identical(results, expected):

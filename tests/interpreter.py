@@ -16,14 +16,14 @@ def _is_bf16(handle):
     return handle.dtype.scalar == tl.bfloat16
 
 
-def _widened(handle):
+def widened(handle):
     if not _is_bf16(handle):
         return handle
     bits = torch.from_numpy(np.array(handle.data, np.uint16))
     return TensorHandle(bits.view(torch.bfloat16).float().numpy(), tl.float32)
 
 
-def _rounded(values):
+def rounded(values):
     narrow = torch.from_numpy(np.array(values, np.float32)).to(torch.bfloat16)
     return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
 
@@ -41,19 +41,19 @@ def _replaces(owner, name):
 @_replaces(InterpreterBuilder, "cast_impl")
 def _cast(original, builder, source, target):
     if target.scalar == tl.bfloat16:
-        return _rounded(_widened(source).data)
-    return original(builder, _widened(source), target)
+        return rounded(widened(source).data)
+    return original(builder, widened(source), target)
 
 
 @_replaces(InterpreterBuilder, "binary_op")
 def _binary(original, builder, left, right, operation):
-    result = original(builder, _widened(left), _widened(right), operation)
-    return _rounded(result.data) if _is_bf16(left) and result.data.dtype != bool else result
+    result = original(builder, widened(left), widened(right), operation)
+    return rounded(result.data) if _is_bf16(left) and result.data.dtype != bool else result
 
 
 @_replaces(InterpreterBuilder, "create_dot")
 def _dot(original, builder, left, right, *rest):
-    return original(builder, _widened(left), _widened(right), *rest)
+    return original(builder, widened(left), widened(right), *rest)
 
 
 @_replaces(interpreter, "_patch_lang_tensor")
@@ -63,7 +63,7 @@ def _loop_bounds(original, tensor, scope):
     scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
-InterpreterBuilder.get_bf16 = lambda builder, value: _rounded([value])
+InterpreterBuilder.get_bf16 = lambda builder, value: rounded([value])
 
 
 # For speed: the interpreter patches the language again at every call of a device function, and

@@ -2,8 +2,8 @@
 
     python tests/offline.py sm_90 '{"key_dim": 256, "dtype": "fp16"}' ...
 
-Each argument after the target holds fields of a benchmark case. The back end runs as it would on
-the GPU, with CPU tensors, and only its launches are replaced.
+Each argument after the target holds fields of a benchmark case, and perhaps `"backend": "hopper"`.
+The back end runs as it would on the GPU, with CPU tensors, and only its launches are replaced.
 """
 
 import json
@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from fastweight.bench.accuracy import differentiable, random_cotangents
 from fastweight.bench.cases import Case
 from fastweight.engines.delta import triton_backend, triton_plan
+from fastweight.engines.delta.hopper import backend as hopper_backend
 from fastweight.engines.delta.problem import Problem
 from fastweight.runtime import launch
 from fastweight.runtime.device import TARGETS
@@ -41,16 +42,26 @@ class Driver:
         return self.target
 
 
+def dump(compiled, option):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel").write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, option, Path(folder, "kernel")]
+        return subprocess.check_output(command, text=True)
+
+
+def is_serialised(compiled):
+    """Whether ptxas ran out of registers and so waits after every Hopper product instruction."""
+    products = re.findall(r"HGMMA.*", dump(compiled, "-sass"))
+    return len(products) > 1 and all("gsb0" in product for product in products)
+
+
 def registers_and_spills(compiled):
     if "amdgcn" in compiled.asm:
         found = dict(
             re.findall(r"\.(vgpr_count|vgpr_spill_count):\s+(\d+)", compiled.asm["amdgcn"])
         )
         return int(found["vgpr_count"]), 4 * int(found["vgpr_spill_count"])
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel").write_bytes(compiled.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", Path(folder, "kernel")]
-        found = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    found = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "-res-usage")))
     return int(found["REG"]), int(found["STACK"])
 
 
@@ -77,13 +88,14 @@ def main(name, *cases):
         launcher_call(launcher, (0, 0), arguments)
         # Triton looks at the arguments afresh, and must pick the kernels that the launcher kept.
         for kept, one in zip(launcher._compiled, launcher.variants, strict=True):
-            assert launch.compile_variants(launcher.kernel, [one], arguments)[0] is kept
+            assert launch.compile_kernels([(launcher.kernel, one, arguments)])[0] is kept
             used[kept.hash] = kept
 
     launch.Launcher.__call__ = checked_call
     report = []
     for fields in map(json.loads, cases):
-        known = set(used)
+        known, hopper = set(used), fields.pop("backend", None) == "hopper"
+        backend = hopper_backend if hopper else triton_backend
         case = Case(**{"lengths": (70, 70), "key_heads": 1, "value_heads": 2} | fields)
         arguments = case.arguments("cpu")
         problem = Problem(
@@ -93,13 +105,16 @@ def main(name, *cases):
             beta_ceiling=1 if case.fused else None,
             state_v_first=case.state_v_first,
         )
-        triton_backend.forward(problem, True)
-        triton_backend.backward(problem, *random_cotangents(arguments).values())
+        backend.forward(problem, True)
+        backend.backward(problem, *random_cotangents(arguments).values())
         for kernel in (kernel for key, kernel in used.items() if key not in known):
             registers, spills = registers_and_spills(kernel)
             entry = {"case": str(case), "kernel": kernel.name, "shared": kernel.metadata.shared}
             entry |= {"registers": registers, "spill_bytes": spills}
-            report.append(entry | {"races": races_with_prefetch(kernel)})
+            entry["scratch"] = getattr(kernel.metadata, "global_scratch_size", 0)
+            if hopper:
+                entry["serialised"] = is_serialised(kernel)
+            report.append(entry | {"races": not hopper and races_with_prefetch(kernel)})
     print("[\n" + ",\n".join(map(json.dumps, report)) + "\n]")
 
 

@@ -9,22 +9,34 @@ tensor is an allocation of its own, so the tool knows its bounds.
 import sys
 
 import torch
-from helpers import make, run
+from helpers import HAS_HOPPER, make, run
 
-LAYERS = [
-    {},
-    {"dims": (96, 192)},
-    {"dims": (100, 100)},
-    {"dims": (256, 512)},
-    {"dims": (64, 64), "dtype": "fp16", "fused": True, "state_v_first": True},
-    {"dims": (100, 48), "dtype": "fp32"},
-]
+from fastweight import use_backend
+
 # Ragged; long enough to be split in time; and many enough for the wide scan.
-LENGTHS = [(0, 3, 0, 67), (2500,), (1,) * 70 + (65,)]
+RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
+LAYERS = [
+    ("triton", {}, [RAGGED, LONG, MANY]),
+    ("triton", {"dims": (96, 192)}, [RAGGED, LONG]),
+    ("triton", {"dims": (100, 100)}, [RAGGED, LONG]),
+    ("triton", {"dims": (256, 512)}, [RAGGED]),
+    (
+        "triton",
+        {"dims": (64, 64), "dtype": "fp16", "fused": True, "state_v_first": True},
+        [RAGGED, LONG],
+    ),
+    ("triton", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED]),
+    ("hopper", {}, [RAGGED, LONG, MANY]),
+    ("hopper", {"fused": True, "state_v_first": True}, [RAGGED, LONG, MANY]),
+]
 
 if __name__ == "__main__":
     for index in map(int, sys.argv[1:] or range(len(LAYERS))):
-        for lengths in LENGTHS[: 3 if index == 0 else 2 if index in (1, 2, 4) else 1]:
-            results = run(make(lengths, **LAYERS[index]))
+        backend, layer, batches = LAYERS[index]
+        if backend == "hopper" and not HAS_HOPPER:
+            continue
+        for lengths in batches:
+            with use_backend(backend):
+                results = run(make(lengths, **layer))
             assert all(torch.isfinite(x).all() for x in results.values())
-            print("ran", LAYERS[index], f"{len(lengths)} sequences", flush=True)
+            print("ran", backend, layer, f"{len(lengths)} sequences", flush=True)

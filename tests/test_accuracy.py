@@ -21,6 +21,7 @@ DTYPES = ["bf16", "fp16", "fp32"]
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.emulated
 def test_outputs_and_gradients(backend, dtype, fused):
     assert_accurate(make(dtype=dtype, fused=fused, state_v_first=fused))
 
@@ -86,6 +87,7 @@ GATES = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gates", GATES)
+@pytest.mark.emulated
 def test_any_gate(backend, dtype, gates):
     torch.manual_seed(0)
     length, change = GATES[gates]
@@ -128,6 +130,7 @@ def test_beta_of_zero_and_one(backend, dtype):
 
 
 @pytest.mark.parametrize("magnitude", [1e-12, 1e12])
+@pytest.mark.emulated
 def test_bf16_keeps_its_range(backend, magnitude):
     arguments = make([70])
     arguments |= {name: arguments[name] * magnitude for name in ("v", "initial_state")}
@@ -139,6 +142,7 @@ def test_bf16_keeps_its_range(backend, magnitude):
     assert_within_bounds(results, exact, torch.bfloat16)
 
 
+@pytest.mark.emulated
 def test_long_keys_that_decay_keeps_stable(backend):
     arguments = make([130])
     assert_accurate(arguments | {"k": arguments["k"] * 11, "g": arguments["g"] - 6})
@@ -166,6 +170,7 @@ def test_one_key_repeated(backend, dtype, seed):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.emulated
 def test_one_key_repeated_from_a_zero_state(backend, dtype):
     arguments = repeated_key(dtype, 0.99)
     arguments["initial_state"].zero_()

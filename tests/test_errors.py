@@ -115,17 +115,17 @@ def test_a_forced_back_end_that_cannot_serve(triton_backend, options, message):
 
 
 def test_choosing_a_back_end(triton_backend, monkeypatch):
-    q = good()["q"]
+    layer = good()["q"], good()["v"], False
     monkeypatch.setenv("FASTWEIGHT_BACKEND", "torch")
-    assert backend_for(q) == "triton"
+    assert backend_for(*layer) == "triton"
     with fastweight.use_backend("auto"):
-        assert backend_for(q) == ("triton" if ON_GPU else "torch")
-    assert backend_for(q) == "triton"
+        assert backend_for(*layer) == ("triton" if ON_GPU else "torch")
+    assert backend_for(*layer) == "triton"
 
 
 def test_the_environment_variable(monkeypatch):
     monkeypatch.setenv("FASTWEIGHT_BACKEND", "torch")
-    assert backend_for(good()["q"]) == "torch"
+    assert backend_for(good()["q"], good()["v"], False) == "torch"
     monkeypatch.setenv("FASTWEIGHT_BACKEND", "cuda")
     with pytest.raises(ValueError, match=r"FASTWEIGHT_BACKEND: expected one of .*, got 'cuda'"):
         fastweight.chunk_gated_delta_rule(**good())

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_accurate, assert_identical, assert_within_bounds, make, run
+from helpers import (
+    DEVICE,
+    assert_accurate,
+    assert_close_to_fp64_chunks,
+    assert_identical,
+    assert_within_bounds,
+    make,
+    run,
+)
 
 from fastweight import chunk_gated_delta_rule, use_backend
 from fastweight.bench.accuracy import evaluate, evaluate_exactly, random_cotangents
@@ -12,7 +20,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.large
 @pytest.mark.xdist_group("large")
-def test_offsets_past_32_bits(backend):
+def test_offsets_past_32_bits(backend, monkeypatch):
+    if backend == "hopper":  # which would split the single row in time
+        monkeypatch.setenv("FASTWEIGHT_BATCH_INVARIANT", "1")
     row = make([17477], heads=(16, 64), packed=False)
     cotangents = random_cotangents(row)
     alone = evaluate(chunk_gated_delta_rule, row, cotangents)
@@ -32,7 +42,7 @@ def test_offsets_past_32_bits(backend):
     }
     del batch
     torch.cuda.empty_cache()
-    if backend == "triton":
+    if backend != "torch":
         assert_identical(last, alone)
     else:  # cuBLAS picks its kernels by the batch size
         assert_within_bounds(last, {n: x.double() for n, x in alone.items()}, torch.bfloat16, 0.1)
@@ -94,7 +104,7 @@ def test_it_runs_on_the_current_stream(backend):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_no_recompile(triton_backend, monkeypatch, packed):
+def test_no_recompile(kernel_backend, monkeypatch, packed):
     import triton
 
     run(make([70, 70], packed=packed))
@@ -113,6 +123,7 @@ LARGE_GRIDS = {
     "split scan": {"lengths": [8191], "heads": (2, 8)},
     "fused": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32), "fused": True},
     "odd group": {"lengths": [1500, 37], "heads": (8, 24), "dtype": "fp16", "fused": True},
+    "fp16": {"lengths": [1500, 37], "heads": (8, 24), "dtype": "fp16", "state_v_first": True},
     "64": {"lengths": [700, 37, 1, 1310], "heads": (16, 32), "dims": (64, 64)},
     "96/192": {"lengths": [700, 37, 1, 1310], "heads": (16, 16), "dims": (96, 192)},
     "100": {"lengths": [700, 37, 1, 1310], "heads": (16, 32), "dims": (100, 100)},
@@ -122,16 +133,12 @@ LARGE_GRIDS = {
 
 
 @pytest.mark.parametrize("grid", LARGE_GRIDS)
-def test_a_large_grid_is_right_30_times_bit_for_bit(triton_backend, grid):
+def test_a_large_grid_is_right_30_times_bit_for_bit(kernel_backend, grid):
     arguments = make(**LARGE_GRIDS[grid])
     first = run(arguments)
     for _ in range(29):
         assert_identical(run(arguments), first)
-    with use_backend("torch"):  # in fp64, where other tests hold it to the token loop at 1e-10
-        exact = evaluate_exactly(
-            arguments, random_cotangents(arguments), chunk_gated_delta_rule, DEVICE
-        )
-    assert_within_bounds(first, exact, arguments["v"].dtype)
+    assert_close_to_fp64_chunks(arguments, first)
 
 
 def test_the_pytorch_back_end_is_deterministic_too():
@@ -151,3 +158,13 @@ def test_offsets_are_checked_on_request(backend, monkeypatch):
         ValueError, match="cu_seqlens: expected offsets from 0 to T=137, got 0 to 138"
     ):
         chunk_gated_delta_rule(**arguments)
+
+
+@pytest.mark.large
+@pytest.mark.xdist_group("large")
+def test_more_programs_than_descriptors_can_be_addressed_for(kernel_backend):
+    one = make([1], packed=False) | {"initial_state": None, "output_final_state": False}
+    many = {n: x.expand(2**17, *x.shape[1:]) if torch.is_tensor(x) else x for n, x in one.items()}
+    o, _ = chunk_gated_delta_rule(**many)
+    assert torch.equal(o[:1], o[-1:])
+    assert_within_bounds({"o": o[-1:]}, evaluate_exactly(one, None), torch.bfloat16)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import FAST_BACKENDS, assert_within_bounds, make, run
+from helpers import FAST_BACKENDS, assert_close_to_fp64_chunks, assert_within_bounds, make, run
 
 from fastweight import use_backend
 from fastweight.bench.accuracy import evaluate_exactly, random_cotangents
@@ -28,3 +28,13 @@ def test_no_decay_for_32k_tokens(beta):
     arguments = make([32768], dims=(32, 32))
     arguments |= {"g": arguments["g"] * 0, "beta": arguments["beta"] * beta}
     assert_accurate_in_both_precisions(arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "decay", "beta"), [(65537, 1, 1.0), (32768, 0, 1.0), (32768, 0, 1e-3)]
+)
+def test_at_the_head_size_of_the_hopper_kernels(hopper_backend, tokens, decay, beta):
+    arguments = make([tokens])
+    arguments |= {"g": arguments["g"] * decay, "beta": arguments["beta"] * beta}
+    assert_close_to_fp64_chunks(arguments, run(arguments))

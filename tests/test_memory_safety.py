@@ -48,9 +48,10 @@ def run_guarded(backend, arguments):
         beta_ceiling=1 if fused else None,
         state_v_first=arguments.get("state_v_first", False),
     )
+    module = operator._module(operator._choose_for(backend, problem))
     with guarded:
-        o, state = operator._module(backend).forward(problem, True)
-        gradients = operator._module(backend).backward(problem, *cotangents)
+        o, state = module.forward(problem, True)
+        gradients = module.backward(problem, *cotangents)
     guarded.assert_margins_untouched()
     assert_identical(inputs, differentiable(arguments))
     named = zip(Gradients._fields, gradients, strict=True)
@@ -68,6 +69,7 @@ def run_guarded(backend, arguments):
     ],
     ids=str,
 )
+@pytest.mark.emulated
 def test_nan_around_every_buffer(backend, options):
     arguments = make([0, 5, 67, 0], **options)
     exact = evaluate_exactly(arguments, random_cotangents(arguments))
@@ -90,6 +92,7 @@ def test_bad_offsets_stay_in_bounds(backend, offsets):
     assert run_guarded(backend, arguments)["o"].shape == arguments["v"].shape
 
 
+@pytest.mark.emulated
 def test_a_nan_sequence_does_not_reach_its_neighbours(backend):
     arguments = make([5, 70, 9])
     clean = assert_accurate(arguments)

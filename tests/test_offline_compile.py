@@ -10,6 +10,8 @@ from fastweight.runtime.device import TARGETS
 pytest.importorskip("triton")
 
 KERNELS = {"prepare_chunks", "scan_forward", "scan_backward", "chunk_gradients", "gate_gradients"}
+HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradients"}
+MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
 # The largest tiles of each configuration.
 CASES = {
     "16-bit": [
@@ -35,6 +37,24 @@ def test_kernels_fit(target, cases):
     assert {entry["kernel"] for entry in report} >= KERNELS
     assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
     assert not [entry for entry in report if entry["races"]]
+    assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [{"fused": True, "state_v_first": True}, {"dtype": "fp16", "value_heads": 1}],
+    ids=["bf16", "fp16"],
+)
+def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
+    batches = [[70, 70], [1], [16] * 200, [3000], [0]]
+    report = compile_offline(
+        "sm_90", [layer | {"backend": "hopper", "lengths": x} for x in batches]
+    )
+    assert {entry["kernel"] for entry in report} >= HOPPER_KERNELS
+    assert len({entry["case"] for entry in report}) == 1
+    assert not [entry for entry in report if entry["shared"] > TARGETS["sm_90"].shared_memory]
+    assert not [entry for entry in report if entry["serialised"]]
+    assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
 
 
 @pytest.mark.parametrize(

@@ -58,4 +58,9 @@ def test_the_signature_is_fixed():
             **dict.fromkeys(["state_v_first", "use_gate_in_kernel"], False),
             **dict.fromkeys(["use_beta_sigmoid_in_kernel", "allow_neg_eigval"], False),
         }
-    assert fastweight.__all__ == ["chunk_gated_delta_rule", "reference", "use_backend"]
+    assert fastweight.__all__ == [
+        "batch_invariant",
+        "chunk_gated_delta_rule",
+        "reference",
+        "use_backend",
+    ]

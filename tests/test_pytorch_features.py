@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import DEVICE, assert_identical, make, run
+from helpers import DEVICE, assert_identical, make, run, small_dims
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +14,6 @@ from fastweight.bench.accuracy import differentiable, random_cotangents
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
 
-SMALL = {"dims": (64, 64)}
 FUSED = {"fused": True, "state_v_first": True}
 
 
@@ -23,7 +22,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("options", [{"packed": False, **SMALL}, FUSED], ids=["dense", "fused"])
+@pytest.mark.parametrize("options", [{"packed": False}, FUSED], ids=["dense", "fused"])
 def test_compile_fullgraph(backend, options):
     arguments = make([70], **options)
     compiled = torch.compile(chunk_gated_delta_rule, fullgraph=True)
@@ -35,7 +34,7 @@ def test_dynamic_shapes_compile_once(backend, packed):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(chunk_gated_delta_rule, backend=counter, fullgraph=True, dynamic=True)
     for lengths in [9] * 3, [5] * 4, [70] * 2:
-        arguments = make(lengths, packed=packed, **SMALL)
+        arguments = make(lengths, packed=packed, dims=small_dims(backend))
         assert_identical(run(arguments, compiled), run(arguments))
     assert counter.frame_count == 1
 
@@ -56,7 +55,8 @@ def test_compiled_code_follows_the_forced_back_end():
 
 @pytest.mark.parametrize("final_state", [False, True])
 def test_opcheck(backend, final_state):
-    arguments = make([3, 6], fused=True, dtype="fp32", state_v_first=True)
+    dtype = "bf16" if backend == "hopper" else "fp32"
+    arguments = make([3, 6], fused=True, dtype=dtype, state_v_first=True)
     cotangents = random_cotangents(arguments)
 
     def problem(requires_grad):

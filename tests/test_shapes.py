@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_accurate, assert_identical, make, run
+from helpers import (
+    DEVICE,
+    assert_accurate,
+    assert_identical,
+    assert_within_bounds,
+    make,
+    run,
+    small_dims,
+)
 
 import fastweight
 from fastweight.bench.accuracy import random_cotangents
@@ -10,7 +18,7 @@ from fastweight.bench.accuracy import random_cotangents
 
 @pytest.mark.parametrize("length", [*range(18), 63, 64, 65])
 def test_short_dense_batches(backend, length):
-    assert_accurate(make([length] * 2, dims=(64, 64), packed=False))
+    assert_accurate(make([length] * 2, dims=small_dims(backend), packed=False))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +48,7 @@ def test_keys_too_long_for_the_kernels_go_to_pytorch():
     assert_accurate(make([70], dims=(300, 16)))
 
 
+@pytest.mark.emulated
 def test_empty_sequences_pass_states_and_gradients_through(backend):
     arguments = make([0, 64, 0, 6])
     assert arguments["cu_seqlens"].tolist() == [0, 0, 64, 64, 70]
@@ -50,10 +59,12 @@ def test_empty_sequences_pass_states_and_gradients_through(backend):
     )
 
 
+@pytest.mark.emulated
 def test_only_empty_sequences(backend):
     assert_accurate(make([0, 0], fused=True, state_v_first=True))
 
 
+@pytest.mark.emulated
 def test_no_sequences(backend):
     packed = make([])
     dense = {
@@ -91,4 +102,10 @@ def test_one_token_at_a_time_equals_one_call(backend):
 @pytest.mark.gpu
 def test_2048_sequences_of_32_heads(backend):
     lengths = [n % 4 for n in range(2047)] + [130]
-    assert_accurate(make(lengths, heads=(16, 32), dims=(32, 32)), reference_device=DEVICE)
+    if backend != "hopper":
+        assert_accurate(make(lengths, heads=(16, 32), dims=(32, 32)), reference_device=DEVICE)
+        return
+    arguments = make(lengths, heads=(16, 32))  # the token loop would keep 25 GB of states
+    results = run(arguments)
+    with fastweight.use_backend("triton"):
+        assert_within_bounds(results, run(arguments), torch.bfloat16)

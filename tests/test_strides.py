@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_accurate, make
+from helpers import assert_accurate, make, small_dims
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastweight.bench.accuracy import differentiable, random_cotangents
@@ -50,7 +50,7 @@ COPIED = {
 
 @pytest.mark.parametrize("layout", IN_PLACE | COPIED)
 def test_layouts(backend, layout):
-    arguments = make([70, 70], dims=(64, 64), packed=False)
+    arguments = make([70, 70], dims=small_dims(backend), packed=False)
     assert_accurate(arguments | (IN_PLACE | COPIED)[layout](arguments))
 
 
@@ -62,7 +62,7 @@ def test_strided_offsets_and_gate_parameters(backend):
 
 @pytest.mark.parametrize("kept", [(), (-1,), (1,)], ids=["a sum", "channels", "time"])
 def test_expanded_cotangents(backend, kept):
-    arguments = make([70, 70], dims=(64, 64), packed=False)
+    arguments = make([70, 70], dims=small_dims(backend), packed=False)
 
     def expanded(x):
         index = [slice(None) if a in kept or a - 4 in kept else slice(1) for a in range(4)]
@@ -88,10 +88,10 @@ class WholeCopies(TorchDispatchMode):
 
 @pytest.mark.parametrize("layout", [*IN_PLACE, "time innermost"])
 def test_tokens_are_copied_only_for_their_last_stride(backend, layout):
-    arguments = make([70, 70], dims=(64, 64), packed=False)
+    arguments = make([70, 70], dims=small_dims(backend), packed=False)
     arguments |= (IN_PLACE | COPIED)[layout](arguments)
     problem, cotangents = Problem(**differentiable(arguments)), random_cotangents(arguments)
     with WholeCopies(problem[:3]) as copies:
         operator._serve("forward", backend, problem, True)
         operator._serve("backward", backend, problem, *cotangents.values())
-    assert bool(copies.seen) == (backend == "triton" and layout in COPIED)
+    assert bool(copies.seen) == (backend != "torch" and layout in COPIED)

@@ -6,6 +6,7 @@ The public names are those below, `fastweight.reference` and the modules of `fas
 from fastweight import reference
 from fastweight.ops.gated_delta import chunk_gated_delta_rule
 from fastweight.runtime.backends import use_backend
+from fastweight.runtime.invariance import batch_invariant
 
-__all__ = ["chunk_gated_delta_rule", "reference", "use_backend"]
+__all__ = ["batch_invariant", "chunk_gated_delta_rule", "reference", "use_backend"]
 __version__ = "0.1.0"

@@ -24,6 +24,7 @@ def default_cases(device: torch.device) -> list[Case]:
     """Each dtype, tile width and way of loading, and on a GPU the split and the wide scan."""
     cases = [
         Case(RAGGED, 1, 2),
+        Case(RAGGED, 1, 2, fused=True, state_v_first=True),
         Case(RAGGED, 1, 2, 64, 64, "fp16", fused=True, state_v_first=True),
         Case(RAGGED, 1, 3, 100, 48, fused=True),
         Case(RAGGED, 1, 1, 256, 512),
@@ -38,7 +39,7 @@ def default_cases(device: torch.device) -> list[Case]:
 def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
     arguments = case.arguments(device)
     cotangents = random_cotangents(arguments)
-    backend = backend_for(arguments["q"])
+    backend = backend_for(arguments["q"], arguments["v"], case.fused)
     results = evaluate(chunk_gated_delta_rule, arguments, cotangents)
     errors = relative_errors(results, evaluate_exactly(arguments, cotangents))
     dtype = DTYPES[case.dtype]

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 from collections import Counter
 from dataclasses import asdict
@@ -34,6 +35,8 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     if device.type != "cpu":
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     machine = {"device": name, OURS: fastweight.__version__, "torch": str(torch.__version__)}
+    if forced := os.environ.get("FASTWEIGHT_BACKEND"):
+        machine["backend"] = forced
     peers = [peer.distribution for key, peer in CONTENDERS.items() if key != OURS]
     for distribution in ("triton", *peers):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

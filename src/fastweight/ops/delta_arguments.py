@@ -6,6 +6,7 @@ from fastweight.engines.delta.problem import Problem
 from fastweight.runtime.autocast import autocast_operands
 from fastweight.runtime.checks import check_packing, check_scale, check_tensor, fail
 from fastweight.runtime.constants import MAX_ROW_STRIDE, MAX_TOKENS
+from fastweight.runtime.invariance import wanted_invariance
 
 
 def checked_problem(
@@ -70,5 +71,5 @@ def checked_problem(
 
     return Problem(
         *(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens, scale),
-        *(bool(use_qk_l2norm_in_kernel), beta_ceiling, bool(state_v_first)),
+        *(bool(use_qk_l2norm_in_kernel), beta_ceiling, bool(state_v_first), wanted_invariance()),
     )

@@ -10,15 +10,27 @@ from typing import Any
 
 import torch
 
-from fastweight.runtime.device import interpreting
+from fastweight.runtime.device import interpreting, target_of
 
-BACKENDS = ("auto", "torch", "triton")
+BACKENDS = ("auto", "torch", "triton", "hopper")
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MIN_TRITON = (3, 6)
 _NOTHING = nullcontext()
 
 # Process-wide, like torch's own back-end switches: autograd recomputes on other threads.
 _forced: str | None = None
+_hopper_compiles = True
+
+
+class CompileError(RuntimeError):
+    """The installed Triton could not build a kernel."""
+
+    @classmethod
+    def of(cls, what: str, cause: BaseException) -> "CompileError":
+        while cause.__cause__:
+            cause = cause.__cause__
+        last_line = str(cause).strip().rpartition("\n")[2]
+        return cls(f"{type(cause).__name__} in {what}: {last_line}")
 
 
 def _known(name: str, source: str) -> str:
@@ -29,7 +41,7 @@ def _known(name: str, source: str) -> str:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force a back end, "torch" or "triton", or restore the automatic choice with "auto".
+    """Force the back end "torch", "triton" or "hopper", or restore the choice with "auto".
 
     It holds for the whole process and overrides `FASTWEIGHT_BACKEND`. A backward pass uses the
     setting that its forward pass had. A forced back end that cannot serve a call raises ValueError.
@@ -64,8 +76,18 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int) -> str:
-    """ "triton" where its kernels can serve `q`, else "torch", unless one is forced."""
+def give_up_on_hopper(error: CompileError) -> None:
+    """Gluon is experimental, and a later Triton may reject the kernels. Later calls avoid them."""
+    global _hopper_compiles
+    _hopper_compiles = False
+    warnings.warn(f"fastweight is not using its Hopper back end: {error}", stacklevel=1)
+
+
+def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int, fits_hopper: bool) -> str:
+    """ "triton" where its kernels can serve `q`, else "torch", unless one is forced.
+
+    "hopper" leaves to "triton" the layers that the engine has no Hopper kernels for.
+    """
     name = forced or _known(os.environ.get("FASTWEIGHT_BACKEND") or "auto", "FASTWEIGHT_BACKEND")
     if name == "torch" or (name == "auto" and not q.is_cuda):
         return "torch"
@@ -76,11 +98,13 @@ def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int) -> str
         obstacle = f"expected bfloat16, float16 or float32, got {q.dtype}"
     elif q.shape[-1] > max_key_dim:
         obstacle = f"expected a head size K of at most {max_key_dim}, got {q.shape[-1]}"
+    elif obstacle is None and name == "hopper" and target_of(q.device).arch != 90:
+        obstacle = f"expected a GPU of architecture 90, got {target_of(q.device).arch}"
     if obstacle is None:
-        return "triton"
+        return "hopper" if name == "hopper" and fits_hopper and _hopper_compiles else "triton"
     if name == "auto":
         return "torch"
-    raise ValueError(f"q: on the triton back end, {obstacle}")
+    raise ValueError(f"q: on the {name} back end, {obstacle}")
 
 
 def working_context(backend: str, device: torch.device) -> AbstractContextManager[Any]:

@@ -70,6 +70,12 @@ class Config:
     state_stages: int
 
 
+def fits_hopper(key_dim: int, value_dim: int, dtype: torch.dtype, normalize: bool) -> bool:
+    """Whether the Hopper kernels serve a layer. fp16 lacks the range for their norm factors."""
+    half = dtype == torch.bfloat16 or (dtype == torch.float16 and not normalize)
+    return half and key_dim == value_dim == 128
+
+
 def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 

@@ -10,32 +10,56 @@ from typing import Any
 
 from torch import Tensor
 
-from fastweight.engines.delta.config import MAX_KEY_DIM
+from fastweight.engines.delta.config import MAX_KEY_DIM, fits_hopper
 from fastweight.engines.delta.problem import TENSORS, Gradients, Problem
-from fastweight.runtime.backends import choose_backend, forced_backend, working_context
+from fastweight.runtime.backends import (
+    CompileError,
+    choose_backend,
+    forced_backend,
+    give_up_on_hopper,
+    working_context,
+)
 from fastweight.runtime.checks import check_offsets
+from fastweight.runtime.invariance import invariant_by_default
 from fastweight.runtime.operators import define_operator, define_shortcut, is_plain_eager
 
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, "
     "Tensor? dt_bias, Tensor? cu_seqlens, float? scale, bool normalize, int? beta_ceiling, "
-    "bool state_v_first"
+    "bool state_v_first, bool? batch_invariant"
 )
 STATE_SPACING = 64  # a multiple of every back end's chunk
+_MODULES = {"torch": "torch_backend", "triton": "triton_backend", "hopper": "hopper.backend"}
 _DIFFERENTIABLE = len(Gradients._fields)
 
 
 @functools.cache
 def _module(backend: str) -> Any:
-    return importlib.import_module(f"fastweight.engines.delta.{backend}_backend")
+    try:
+        return importlib.import_module(f"fastweight.engines.delta.{_MODULES[backend]}")
+    except (ImportError, AttributeError, TypeError) as error:  # Triton changed a name or signature
+        raise CompileError.of(f"the {backend} back end", error) from error
+
+
+def _choose_for(forced: str | None, p: Problem) -> str:
+    fits = fits_hopper(p.q.shape[3], p.v.shape[3], p.q.dtype, p.normalize)
+    return choose_backend(forced, p.q, MAX_KEY_DIM, fits)
 
 
 def _serve(job: str, forced: str | None, p: Problem, *arguments: Any) -> Any:
     """Call the function `job` of the back end that serves `p`, which is imported on first use."""
     check_offsets(p.cu_seqlens, p.q.shape[1])
-    backend = choose_backend(forced, p.q, MAX_KEY_DIM)
-    with working_context(backend, p.q.device):
-        return getattr(_module(backend), job)(p, *arguments)
+    if p.batch_invariant is None and invariant_by_default():
+        p = p._replace(batch_invariant=True)
+    backend = _choose_for(forced, p)
+    try:
+        with working_context(backend, p.q.device):
+            return getattr(_module(backend), job)(p, *arguments)
+    except CompileError as error:
+        if backend != "hopper":
+            raise
+        give_up_on_hopper(error)
+    return _serve(job, forced, p, *arguments)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -114,6 +138,6 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
     return states
 
 
-def backend_for(q: Tensor) -> str:
-    """The name of the back end that would serve a call with these queries."""
-    return choose_backend(forced_backend(), q, MAX_KEY_DIM)
+def backend_for(q: Tensor, v: Tensor, normalize: bool) -> str:
+    """The name of the back end that would serve such a call."""
+    return _choose_for(forced_backend(), Problem(q, q, v, v, v, normalize=normalize))

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     normalize: bool = False
     beta_ceiling: int | None = None  # beta is this times the sigmoid of what is given
     state_v_first: bool = False
+    batch_invariant: bool | None = None  # None leaves it to the environment
 
     @property
     def sequences(self) -> int:

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.torch_chunk import Chunk
+from fastweight.engines.delta.torch_invariance import invariant_backward, invariant_forward
 from fastweight.runtime.constants import GATE_FLOOR, NORM_EPSILON
 from fastweight.runtime.steps import Step, new_result, plan_steps
 
-CHUNK = 64
+# Tokens in a step. Fewer mean less arithmetic, and more calls, which a GPU pays more for.
+_CPU_CHUNK, _DEVICE_CHUNK = 32, 64
 # State elements in one step on a CPU: enough to amortise Python, few enough to stay in cache.
 _CPU_STEP_ELEMENTS = 1 << 18
 
@@ -22,10 +24,11 @@ class _Walk:
         self.p, self.dtype = p, p.state_dtype
         batch, tokens, self.heads, value_dim = p.v.shape
         self.group = self.heads // p.k.shape[2]
-        lanes = batch
+        lanes, self.length = batch, _DEVICE_CHUNK
         if p.v.device.type == "cpu":
+            self.length = _CPU_CHUNK
             lanes = _CPU_STEP_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
-        self.steps = plan_steps(batch, tokens, p.cu_seqlens, CHUNK, max(lanes, 1))
+        self.steps = plan_steps(batch, tokens, p.cu_seqlens, self.length, max(lanes, 1))
 
         gate, self.gate_slope = p.g.to(self.dtype), None
         if p.A_log is not None:
@@ -53,6 +56,8 @@ class _Walk:
         if self.group > 1:
             q, k = (x[:, None].expand(-1, self.group, -1, -1).flatten(0, 1) for x in (q, k))
         gate, beta = self.read(step, self.gate), self.read(step, self.beta)
+        if k.device.type == "cpu":  # four products read it, and strided rows collide in the cache
+            k = k.contiguous()
         return Chunk(q, k, gate.contiguous(), beta.contiguous(), self.p.query_scale)
 
     def write_key_gradient(self, step: Step, x: Tensor, dx: Tensor, gradient: Tensor) -> None:
@@ -92,6 +97,8 @@ def _norm_factor(x: Tensor) -> Tensor:
 
 def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the final state if it is wanted."""
+    if p.batch_invariant and p.v.numel():
+        return invariant_forward(forward, p, want_final_state)
     walk = _Walk(p)
     out, states = new_result(p.v, walk.steps), walk.working_states(p.initial_state)
     for step, chunk, errors, state in walk.run(states):
@@ -103,14 +110,15 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
     """See `operator.states_at`."""
     walk = _Walk(p)
     incoming = [state.clone() for *_, state in walk.run(walk.working_states(p.initial_state))]
-    skipped = (
-        0 if positions.device.type == "cpu" else owners
-    )  # a device plan has an empty step each
-    return torch.stack(incoming)[positions // CHUNK + skipped]
+    # On a device, each sequence is followed by an empty step.
+    skipped = 0 if positions.device.type == "cpu" else owners
+    return torch.stack(incoming)[positions // walk.length + skipped]
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """All gradients. The forward pass is run again, keeping what is costly of each chunk."""
+    if p.batch_invariant and p.v.numel():
+        return invariant_backward(backward, p, d_out, d_final_state)
     walk = _Walk(p)
     replay = walk.run(walk.working_states(p.initial_state))
     kept = [(step, chunk.inverse, errors, state.clone()) for step, chunk, errors, state in replay]

@@ -1,0 +1,65 @@
+"""What the Hopper kernels are specialised on: a pure function of the layer."""
+
+from dataclasses import dataclass, replace
+
+from fastweight.engines.delta.config import Layer
+from fastweight.runtime.launch import Variant
+
+NARROW, WIDE = range(2)  # the variants of a scan kernel
+CHAIN_ROWS = 16  # of a state, in one program of `chain_maps`
+
+
+@dataclass(frozen=True)
+class Config:
+    """The fields from `chunk` on are there for device functions shared with the Triton kernels."""
+
+    value_heads: int
+    group: int  # value heads per key head
+    normalize: bool
+    beta_ceiling: int | None
+    state_v_first: bool
+    backward: bool
+
+    maps: bool = False  # whether a scan yields a segment's map and nothing else
+    sends_states: bool = False
+    carriers: int = 2
+    solvers: int = 1
+    # Steps in shared memory: of q, k and the weights; of the values; of the scores and inverses.
+    stages: int = 4
+    value_stages: int = 3
+    solutions: int = 2
+    role_registers: tuple[int, ...] = ()  # all but the first carrier's, which gets what is left
+    for_maps: "Config | None" = None  # in the narrow variant, which also opens cut sequences
+
+    chunk: int = 64
+    key_block: int = 128
+    state_rows: int = 128
+    value_block: int = CHAIN_ROWS
+
+
+def base_config(layer: Layer, backward: bool) -> Config:
+    options = layer.normalize, layer.beta_ceiling, layer.state_v_first
+    return Config(layer.value_heads, layer.value_heads // layer.key_heads, *options, backward)
+
+
+def _scan_config(base: Config, carriers: int, maps: bool) -> Config:
+    """Rings are as long as shared memory allows."""
+    # One thread of each of the four warp groups: together they have 512 registers.
+    helper, solver, feeder = (192, 104, 24) if carriers == 2 else (128, 128, 40)
+    sends_states = base.backward and not maps
+    return replace(
+        base,
+        maps=maps,
+        sends_states=sends_states,
+        carriers=carriers,
+        solvers=3 - carriers,
+        stages=3 if sends_states and carriers == 2 else 4,
+        solutions=3 if not base.backward and (maps or carriers == 1) else 2,
+        role_registers=(helper, solver, *[feeder] * 4),
+    )
+
+
+def scan_variants(base: Config) -> tuple[Variant, ...]:
+    """In the order `NARROW`, `WIDE`."""
+    narrow = replace(_scan_config(base, 1, False), for_maps=_scan_config(base, 2, True))
+    return Variant(narrow, 4, 128), Variant(_scan_config(base, 2, False), 4, 128)

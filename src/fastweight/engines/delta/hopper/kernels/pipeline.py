@@ -1,0 +1,113 @@
+"""What the roles of a scan share: rings of buffers in shared memory, and their milestones.
+
+A step is a chunk, counted in the order in which the scan visits them.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from fastweight.tiles.hopper.milestones import new_milestone, slot_of
+from fastweight.tiles.hopper.names import gl, jit
+from fastweight.tiles.hopper.products import shared_tiles
+from fastweight.tiles.hopper.vectors import VECTOR, load_columns
+
+Shared: TypeAlias = gl.shared_memory_descriptor
+
+
+class Tiles(NamedTuple):
+    queries: Shared
+    keys: Shared
+    scores: Shared
+    inverses: Shared
+    freight: Shared  # the values of a step and carrier, which its results replace
+    states: Shared  # on their way out, one per carrier
+
+
+class Weights(NamedTuple):
+    """One fp32 number per token. The norms of q and k, and the scale, are folded in."""
+
+    gate: Shared  # the running sum G, in base 2
+    writer: Shared  # beta
+    key: Shared  # the norm factor alone
+    query: Shared
+    carry: Shared  # exp(G_last), in every entry
+    # These are kept in the order of `store_columns`.
+    read_key: Shared  # exp(G)
+    read_query: Shared
+    write: Shared  # beta exp(G_last - G)
+
+
+class Progress(NamedTuple):
+    loaded: Shared  # q, k and the weights are there
+    solved: Shared  # and the scores and the inverse are there
+    landed: Shared  # the values are there
+    begun: Shared  # the last step's tiles are spent, and its results and this step's state await
+    sent: Shared  # those have left
+
+
+class Pipeline(NamedTuple):
+    tiles: Tiles
+    weights: Weights
+    progress: Progress
+    steps: gl.tensor
+
+
+@jit
+def _new_tiles(dtype: gl.constexpr, QUERIES: gl.constexpr, C: gl.constexpr) -> Tiles:
+    """The keys stand in for rings that are never used."""
+    keys = shared_tiles(dtype, C.stages, 64, 128)
+    queries, scores, states = keys, keys, keys
+    if QUERIES:
+        queries = shared_tiles(dtype, C.stages, 64, 128)
+        scores = shared_tiles(dtype, C.solutions, 64, 64)
+    if C.sends_states:
+        states = shared_tiles(dtype, C.carriers, 64, 128)
+    freight = shared_tiles(dtype, C.value_stages * C.carriers, 64, 64)
+    inverses = shared_tiles(gl.float16, C.solutions, 64, 64)
+    return Tiles(queries, keys, scores, inverses, freight, states)
+
+
+@jit
+def _vectors(C: gl.constexpr):
+    return gl.allocate_shared_memory(gl.float32, [C.stages, 64], VECTOR)
+
+
+@jit
+def _new_weights(C: gl.constexpr) -> Weights:
+    return Weights(
+        _vectors(C), _vectors(C), _vectors(C), _vectors(C),
+        _vectors(C), _vectors(C), _vectors(C), _vectors(C),
+    )  # fmt: skip
+
+
+@jit
+def _new_progress(C: gl.constexpr) -> Progress:
+    loaded = new_milestone(C.stages, 2)
+    solved, landed = new_milestone(C.solutions, 1), new_milestone(C.value_stages, 1)
+    return Progress(loaded, solved, landed, new_milestone(4, C.carriers), new_milestone(2, 1))
+
+
+@jit
+def new_pipeline(
+    dtype: gl.constexpr, steps: gl.tensor, QUERIES: gl.constexpr, C: gl.constexpr
+) -> Pipeline:
+    return Pipeline(_new_tiles(dtype, QUERIES, C), _new_weights(C), _new_progress(C), steps)
+
+
+@jit
+def by_row(ring, step: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return slot_of(ring, step).load(gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@jit
+def by_column(ring, step: gl.tensor) -> gl.tensor:
+    return load_columns(slot_of(ring, step))[None, :]
+
+
+@jit
+def chunk_at(step: gl.tensor, steps: gl.tensor, REVERSE: gl.constexpr) -> gl.tensor:
+    return steps - 1 - step if REVERSE else step
+
+
+@jit
+def value_tile(tiles: Tiles, step: gl.tensor, CARRIER: gl.constexpr, C: gl.constexpr):
+    return slot_of(tiles.freight, step * C.carriers + CARRIER)

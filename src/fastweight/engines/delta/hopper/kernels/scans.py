@@ -1,0 +1,123 @@
+"""The scan kernels, which find each program its segment.
+
+Cut sequences take two launches. The *opening* one scans their first segments and, beside those,
+finds the maps of the segments in the middle. The other scans all that is left.
+"""
+
+from fastweight.engines.delta.hopper.kernels.ends import Place
+from fastweight.engines.delta.hopper.kernels.roles import run_roles
+from fastweight.engines.delta.hopper.kernels.segments import Splitting, find_segment
+from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
+from fastweight.tiles.gates import Gates
+from fastweight.tiles.hopper.names import gl, jit
+from fastweight.tiles.integers import reveal
+from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.strided import Strided
+
+
+@jit
+def _scan(
+    q: Strided,
+    k: Strided,
+    values: Strided,
+    gates: Gates,
+    norms,
+    sequences: Sequences,
+    split: Splitting,
+    scale: gl.tensor,
+    slab: Slab,
+    maps,
+    opening: gl.tensor,
+    given: Strided | None,
+    wanted: Strided | None,
+    out: Strided,
+    states,
+    factors,
+    REVERSE: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """A narrow program takes half of the value channels, or else the h or the M of a map."""
+    BLOCKS: gl.constexpr = 2 // C.carriers
+    heads = slab_heads(slab)[1]
+    pair, block = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS
+    if reveal(opening) == 1:
+        segment = find_segment(sequences, split, pair // heads, 0)
+        scans = (segment.part == 0) & (segment.parts > 1)
+    else:
+        segment = find_segment(sequences, split, pair // heads, 1)
+        scans = (segment.part >= gl.where(segment.parts > 1, 1, 0)) & (segment.part < segment.parts)
+    if scans:
+        place = Place(maps, slab, segment, pair % heads, 64 * block)
+        run_roles(
+            q, k, values, gates, norms, sequences, scale, place,
+            given, wanted, out, states, factors, REVERSE, C,
+        )  # fmt: skip
+    elif C.for_maps is not None:
+        if (reveal(opening) == 1) & (segment.part > 0) & (segment.part < segment.parts - 1):
+            place = Place(maps, slab, segment, pair % heads, 128 * block)
+            run_roles(
+                q, k, values, gates, norms, sequences, scale, place,
+                None, None, out, None, None, REVERSE, C.for_maps,
+            )  # fmt: skip
+
+
+@jit
+def fused_forward(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    gates: Gates,
+    norms,
+    sequences: Sequences,
+    split: Splitting,
+    scale: float,
+    initial: Strided | None,
+    final: Strided | None,
+    out: Strided,
+    slab: Slab,
+    maps,
+    opening,
+    C: gl.constexpr,
+) -> None:
+    """The outputs and the final state. `opening` is a hidden 0 or 1."""
+    _scan(
+        q, k, v, gates, norms, sequences, split, scale, slab, maps, opening,
+        initial, final, out, None, None, False, C,
+    )  # fmt: skip
+
+
+@jit
+def fused_backward(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    gates: Gates,
+    norms,
+    sequences: Sequences,
+    split: Splitting,
+    scale: float,
+    d_out: Strided,
+    initial: Strided | None,
+    d_final: Strided | None,
+    d_initial: Strided | None,
+    errors: Strided,
+    dv: Strided,
+    states,
+    d_states,
+    factors,
+    slab: Slab,
+    maps,
+    opening,
+    C: gl.constexpr,
+) -> None:
+    """The gradients of the states, or the states again. The grid's second axis picks."""
+    if gl.program_id(1) == 0:
+        _scan(
+            q, k, d_out, gates, norms, sequences, split, scale, slab, maps, opening,
+            d_final, d_initial, dv, d_states, factors, True, C,
+        )  # fmt: skip
+    else:
+        _scan(
+            q, k, v, gates, norms, sequences, split, scale, slab, maps, opening,
+            initial, None, errors, states, None, False, C,
+        )  # fmt: skip

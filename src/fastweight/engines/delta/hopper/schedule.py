@@ -1,0 +1,80 @@
+"""How a batch's scans are spread over the GPU, by a cost model over its shape.
+
+A program fills a multiprocessor, so a launch takes as many rounds as it has programs for each. A
+narrow program has one carrier, and steps sooner than a wide one does with two. Cutting sequences
+makes more programs, at the price of an opening launch. The lengths stay on the device, so the model
+takes them to be equal.
+"""
+
+from typing import NamedTuple
+
+from fastweight.engines.delta.hopper.config import NARROW, WIDE
+
+
+class _Steps(NamedTuple):
+    """Microseconds for a chunk, measured on an H200. Only the ratios of these times matter."""
+
+    narrow: float
+    wide: float
+    maps: float
+
+
+_FORWARD, _BACKWARD = _Steps(1.6, 2.7, 1.95), _Steps(1.85, 3.0, 2.4)
+_START = 9.0  # of a program, or of the kernel that chains the maps
+_CHAINED = 2.0  # one map
+
+_MOST_PARTS = 33
+_LEAST_SEGMENT = 8  # chunks
+UNCUT = 2**24  # chunks: the longest that a sequence can be
+
+
+class Schedule(NamedTuple):
+    """A sequence of more than `limit` chunks gets a segment for each `size` of them."""
+
+    variant: int
+    size: int = UNCUT
+    limit: int = UNCUT
+
+
+class Load(NamedTuple):
+    """One slab of a batch, as the model sees it."""
+
+    sequences: int
+    chunks: int  # of one sequence
+    heads: int
+    backward: bool
+    multiprocessors: int
+
+    @property
+    def steps(self) -> _Steps:
+        return _BACKWARD if self.backward else _FORWARD
+
+    def _rounds(self, programs_per_scan: int) -> int:
+        scans = self.sequences * self.heads * (2 if self.backward else 1)
+        return -(-scans * programs_per_scan // self.multiprocessors)
+
+    def duration(self, variant: int, parts: int) -> float:
+        width, step = 2 if variant == NARROW else 1, self.steps[variant]
+        if parts == 1:
+            return self._rounds(width) * (_START + self.chunks * step)
+        size, cuts = self.chunks / (parts + 0.25), parts - 1
+        opening = self._rounds(2 * cuts) * (_START + size * self.steps.maps)
+        chain = _START + (cuts - 1) * _CHAINED
+        return opening + chain + self._rounds(width * cuts) * (_START + size * step)
+
+
+def schedule_scans(load: Load, ragged: bool, may_cut: bool) -> Schedule:
+    """`ragged` says that the lengths may differ."""
+    most = min(_MOST_PARTS, load.chunks // _LEAST_SEGMENT) if may_cut else 1
+    counts = [1, *range(3, most + 1)]  # two segments would only run one after the other
+    choices = [(variant, parts) for parts in counts for variant in (WIDE, NARROW)]
+    variant, parts = min(choices, key=lambda choice: load.duration(*choice))
+    if parts > 1:
+        size = -(-load.chunks // parts)
+        return Schedule(variant, size, 2 * size)
+    if not (ragged and may_cut):
+        return Schedule(variant)
+    # One sequence may still outlast all the rest. Its maps cost about as much as its scan, so it
+    # is cut only if it is well over twice what a multiprocessor would do anyway.
+    share = max(int(load.duration(variant, 1) / load.steps[variant]), _LEAST_SEGMENT)
+    return Schedule(variant, share, 5 * share // 2)

@@ -1,0 +1,1 @@
+"""Gluon device functions for Hopper GPUs."""

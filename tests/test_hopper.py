@@ -1,0 +1,139 @@
+"""The Hopper back end is right however it spreads a batch, and steps aside when it must."""
+
+import pytest
+import torch
+from helpers import HAS_HOPPER, ON_GPU, assert_accurate, assert_identical, make, run
+
+pytest.importorskip("triton")
+
+from test_memory_safety import run_guarded
+
+from fastweight import chunk_gated_delta_rule, use_backend
+from fastweight.engines.delta import operator
+from fastweight.engines.delta.hopper import backend, plan
+from fastweight.engines.delta.hopper.config import NARROW, WIDE
+from fastweight.engines.delta.hopper.schedule import UNCUT, Load, Schedule, schedule_scans
+from fastweight.runtime import backends
+from fastweight.runtime.device import TARGETS
+
+FUSED = {"fused": True, "state_v_first": True}
+
+
+@pytest.fixture
+def force(monkeypatch, hopper_backend):
+    def force(schedule, slabs=1):
+        monkeypatch.setattr(plan, "schedule_scans", lambda *_: schedule)
+        monkeypatch.setattr(plan, "_ONE_SLAB", 0 if slabs == 2 else 2**31)
+        plan.plan_for.cache_clear()
+
+    yield force
+    plan.plan_for.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [FUSED, *(pytest.param(x, marks=pytest.mark.gpu) for x in ({}, {"dtype": "fp16"}))],
+    ids=str,
+)
+def test_both_widths_give_the_same_bits(force, options):
+    arguments = make([0, 400], **options)  # long enough for every ring to wrap
+    force(Schedule(WIDE))
+    wide = assert_accurate(arguments)
+    force(Schedule(NARROW))
+    assert_identical(run(arguments), wide)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "options"),
+    [
+        (Schedule(WIDE, 2, 2), {"lengths": [70, 0, 330, 129] if ON_GPU else [5, 0, 270]}),
+        (Schedule(NARROW, 1, 3), {"lengths": [60, 193], **FUSED}),
+        (Schedule(WIDE, 1, 1), {"lengths": [70, 130], "dtype": "fp16"}),
+        (Schedule(WIDE, 1, 1), {"lengths": [130, 130], "packed": False}),
+    ],
+    ids=str,
+)
+def test_cuts(force, schedule, options):
+    force(schedule)
+    assert_accurate(make(**options))
+
+
+def test_cuts_without_states(force):
+    force(Schedule(WIDE, 1, 1))
+    assert_accurate(
+        make([130], packed=False) | {"initial_state": None, "output_final_state": False}
+    )
+
+
+@pytest.mark.gpu
+def test_cuts_keep_a_state_that_barely_changes(force):
+    force(Schedule(WIDE, 1, 1))
+    arguments = make([768])
+    arguments |= {"g": torch.full_like(arguments["g"], -2e-5), "beta": arguments["beta"] * 1e-4}
+    assert_accurate(arguments)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [[0, 70, 140, 5000], [200, 70, 3, 0], [0, 200, 10, 200], [-9, 2**40, 0, 199]],
+    ids=str,
+)
+def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
+    force(Schedule(WIDE, 1, 1))
+    arguments = make([130, 60, 10])
+    arguments["cu_seqlens"].copy_(torch.tensor(offsets))
+    assert run_guarded("hopper", arguments)["o"].shape == arguments["v"].shape
+
+
+@pytest.mark.parametrize("heads", [(3, 3), (2, 6)])
+def test_two_slabs(force, heads):
+    force(Schedule(WIDE, 1, 1), slabs=2)
+    assert_accurate(make([130, 3] if ON_GPU else [70], heads))
+
+
+def test_the_cost_model():
+    def schedule(heads, sequences, chunks, ragged=False, may_cut=True):
+        return schedule_scans(Load(sequences, chunks, heads, False, 132), ragged, may_cut)
+
+    assert schedule(32, 8, 64) == Schedule(WIDE)
+    assert schedule(8, 1, 4) == Schedule(NARROW)
+    assert schedule(8, 1, 512).size <= 64
+    assert schedule(8, 1, 512, may_cut=False) == Schedule(NARROW)
+    assert 64 < schedule(32, 8, 64, ragged=True).limit < UNCUT  # one may hold nearly all tokens
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({"fused": True}, "hopper"),
+        ({"dtype": "fp16"}, "hopper"),
+        ({"dims": (128, 64)}, "triton"),
+        ({"dims": (128, 128), "dtype": "fp32"}, "triton"),
+        ({"dtype": "fp16", "fused": True}, "triton"),
+    ],
+    ids=str,
+)
+def test_other_layers_go_to_the_triton_kernels(options, chosen):
+    arguments = make([3], **options)
+    with use_backend("hopper"):
+        assert operator.backend_for(arguments["q"], arguments["v"], "fused" in options) == chosen
+
+
+def test_other_gpus_are_refused(hopper_backend, monkeypatch):
+    monkeypatch.setattr(backends, "target_of", lambda device: TARGETS["sm_80"])
+    with pytest.raises(ValueError, match=r"q: on the hopper back end, .*architecture 90, got 80"):
+        chunk_gated_delta_rule(**make([3]))
+
+
+def test_kernels_that_do_not_compile_are_given_up_with_one_warning(hopper_backend, monkeypatch):
+    def broken(*_):
+        raise backends.CompileError.of("fused_forward", AttributeError("no such name"))
+
+    monkeypatch.setattr(backend, "forward", broken)
+    monkeypatch.setattr(backends, "_hopper_compiles", True)
+    arguments = make([3])
+    with pytest.warns(UserWarning, match="no such name") as warnings:
+        first, second = assert_accurate(arguments), run(arguments)
+    assert sum("Hopper" in str(warning.message) for warning in warnings) == 1
+    assert_identical(first, second)
