@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    slow = not ON_GPU and parameters.get("backend") == "hopper"
+    slow = not ON_GPU and (parameters.get("backend") == "hopper" or "force" in item.fixturenames)
     if (
         slow
         and not item.get_closest_marker("emulated")

@@ -66,9 +66,33 @@ def _loop_bounds(original, tensor, scope):
 InterpreterBuilder.get_bf16 = lambda builder, value: rounded([value])
 
 
-# For speed: the interpreter patches the language again at every call of a device function, and
-# computes overflow checks that it never applies.
-_patched = set()
+# For speed: the interpreter patches the language again at every call of a device function, computes
+# overflow checks that it never applies, and works out types and shapes anew for every value.
+_patched, _numpy_types, _block_types, _tensor_fields = set(), {}, {}, {}
+
+
+@_replaces(interpreter, "_get_np_dtype")
+def _numpy_type(original, dtype):
+    if dtype.name not in _numpy_types:
+        _numpy_types[dtype.name] = original(dtype)
+    return _numpy_types[dtype.name]
+
+
+@_replaces(tl.block_type, "__init__")
+def _block_type(original, self, element, shape):
+    key = element.name, *(getattr(size, "value", size) for size in shape)
+    if key not in _block_types:
+        original(self, element, shape)
+        _block_types[key] = vars(self)
+    vars(self).update(_block_types[key])
+
+
+@_replaces(tl.tensor, "__init__")
+def _tensor(original, self, handle, kind):
+    if kind.name not in _tensor_fields:
+        original(self, None, kind)
+        _tensor_fields[kind.name] = vars(self).copy()
+    vars(self).update(_tensor_fields[kind.name], handle=handle)
 
 
 @_replaces(interpreter.GridExecutor, "__call__")

@@ -19,6 +19,10 @@ from fastweight.runtime.device import TARGETS
 FUSED = {"fused": True, "state_v_first": True}
 
 
+def emulated(*values):
+    return pytest.param(*values, marks=pytest.mark.emulated)
+
+
 @pytest.fixture
 def force(monkeypatch, hopper_backend):
     def force(schedule, slabs=1):
@@ -32,7 +36,7 @@ def force(monkeypatch, hopper_backend):
 
 @pytest.mark.parametrize(
     "options",
-    [FUSED, *(pytest.param(x, marks=pytest.mark.gpu) for x in ({}, {"dtype": "fp16"}))],
+    [emulated(FUSED), {}, {"dtype": "fp16"}],
     ids=str,
 )
 def test_both_widths_give_the_same_bits(force, options):
@@ -46,8 +50,8 @@ def test_both_widths_give_the_same_bits(force, options):
 @pytest.mark.parametrize(
     ("schedule", "options"),
     [
-        (Schedule(WIDE, 2, 2), {"lengths": [70, 0, 330, 129] if ON_GPU else [5, 0, 270]}),
-        (Schedule(NARROW, 1, 3), {"lengths": [60, 193], **FUSED}),
+        emulated(Schedule(WIDE, 2, 2), {"lengths": [70, 0, 330, 129] if ON_GPU else [5, 0, 270]}),
+        emulated(Schedule(NARROW, 1, 3), {"lengths": [60, 193], **FUSED}),
         (Schedule(WIDE, 1, 1), {"lengths": [70, 130], "dtype": "fp16"}),
         (Schedule(WIDE, 1, 1), {"lengths": [130, 130], "packed": False}),
     ],
@@ -65,7 +69,6 @@ def test_cuts_without_states(force):
     )
 
 
-@pytest.mark.gpu
 def test_cuts_keep_a_state_that_barely_changes(force):
     force(Schedule(WIDE, 1, 1))
     arguments = make([768])
@@ -75,7 +78,7 @@ def test_cuts_keep_a_state_that_barely_changes(force):
 
 @pytest.mark.parametrize(
     "offsets",
-    [[0, 70, 140, 5000], [200, 70, 3, 0], [0, 200, 10, 200], [-9, 2**40, 0, 199]],
+    [[0, 70, 140, 5000], emulated([200, 70, 3, 0]), [0, 200, 10, 200], [-9, 2**40, 0, 199]],
     ids=str,
 )
 def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
@@ -85,7 +88,7 @@ def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
     assert run_guarded("hopper", arguments)["o"].shape == arguments["v"].shape
 
 
-@pytest.mark.parametrize("heads", [(3, 3), (2, 6)])
+@pytest.mark.parametrize("heads", [emulated((3, 3)), (2, 6)])
 def test_two_slabs(force, heads):
     force(Schedule(WIDE, 1, 1), slabs=2)
     assert_accurate(make([130, 3] if ON_GPU else [70], heads))
