@@ -12,7 +12,13 @@ from fastweight import chunk_gated_delta_rule, use_backend
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.hopper import backend, plan
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
-from fastweight.engines.delta.hopper.schedule import UNCUT, Load, Schedule, schedule_scans
+from fastweight.engines.delta.hopper.schedule import (
+    UNCUT,
+    Load,
+    Schedule,
+    schedule_scans,
+    size_slabs,
+)
 from fastweight.runtime import backends
 from fastweight.runtime.device import TARGETS
 
@@ -26,8 +32,11 @@ def emulated(*values):
 @pytest.fixture
 def force(monkeypatch, hopper_backend):
     def force(schedule, slabs=1):
+        def size(load, group, _):
+            return -(-load.heads // group // slabs) * group if load.backward else load.heads
+
         monkeypatch.setattr(plan, "schedule_scans", lambda *_: schedule)
-        monkeypatch.setattr(plan, "_ONE_SLAB", 0 if slabs == 2 else 2**31)
+        monkeypatch.setattr(plan, "size_slabs", size)
         plan.plan_for.cache_clear()
 
     yield force
@@ -88,7 +97,7 @@ def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
     assert run_guarded("hopper", arguments)["o"].shape == arguments["v"].shape
 
 
-@pytest.mark.parametrize("heads", [emulated((3, 3)), (2, 6)])
+@pytest.mark.parametrize("heads", [emulated((3, 3)), emulated((2, 4)), (2, 6)])
 def test_two_slabs(force, heads):
     force(Schedule(WIDE, 1, 1), slabs=2)
     assert_accurate(make([130, 3] if ON_GPU else [70], heads))
@@ -96,13 +105,22 @@ def test_two_slabs(force, heads):
 
 def test_the_cost_model():
     def schedule(heads, sequences, chunks, ragged=False, may_cut=True):
-        return schedule_scans(Load(sequences, chunks, heads, False, 132), ragged, may_cut)
+        return schedule_scans(Load(sequences, chunks, heads, False, 132, may_cut), ragged)
 
     assert schedule(32, 8, 64) == Schedule(WIDE)
     assert schedule(8, 1, 4) == Schedule(NARROW)
     assert schedule(8, 1, 512).size <= 64
     assert schedule(8, 1, 512, may_cut=False) == Schedule(NARROW)
     assert 64 < schedule(32, 8, 64, ragged=True).limit < UNCUT  # one may hold nearly all tokens
+
+
+def test_slabs_halve_the_workspace_unless_they_idle_the_gpu():
+    def slab(sequences, chunks, heads=32, group=2):
+        return size_slabs(Load(sequences, chunks, heads, True, 132, True), group, group == 2)
+
+    assert slab(8, 64) == 16
+    assert slab(1, 512) == slab(1, 8, group=4) == 32
+    assert slab(1, 512, heads=9, group=3) == 6
 
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")

@@ -57,16 +57,14 @@ def activate_beta(stored: tl.tensor, CEILING: tl.constexpr) -> tuple[tl.tensor, 
 
 @triton.jit
 def load_gate(
-    gates: Gates, span: Span, head: tl.tensor, ROWS: tl.constexpr
+    gates: Gates, span: Span, head: tl.tensor, rows: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    rows = tl.arange(0, ROWS)
     present = rows < span.length
     return activate_gate(gates, load_scalars(gates.g, span, head, rows, present), head, present)
 
 
 @triton.jit
 def load_beta(
-    gates: Gates, span: Span, head: tl.tensor, ROWS: tl.constexpr, CEILING: tl.constexpr
+    gates: Gates, span: Span, head: tl.tensor, rows: tl.tensor, CEILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    rows = tl.arange(0, ROWS)
     return activate_beta(load_scalars(gates.beta, span, head, rows, rows < span.length), CEILING)

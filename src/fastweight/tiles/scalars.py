@@ -40,6 +40,7 @@ def load_scalars(
 
 
 @triton.jit
-def store_scalars(x: Scalars, span: Span, head: tl.tensor, values: tl.tensor) -> None:
-    rows = tl.arange(0, values.shape[0])
+def store_scalars(
+    x: Scalars, span: Span, head: tl.tensor, rows: tl.tensor, values: tl.tensor
+) -> None:
     tl.store(_addresses(x, span, head, rows), values, rows < span.length)

@@ -89,7 +89,9 @@ class Call(Generic[P]):
         dg, d_beta = (Scalars(_new_like(x), *plan.new_gates) for x in (p.g, p.beta))
         shares = None if p.A_log is None else sums.new_zeros(heads, plan.slots, 2)
         arguments = self.gates, self.sequences, sums, dg, d_beta, shares
-        gate_gradients((plan.slots * heads, 1), arguments)
+        gate_gradients(
+            (plan.slots * heads // gate_gradients.variants[0].config.heads, 1), arguments
+        )
         d_A_log, d_dt_bias = (
             None if x is None or shares is None else shares[..., index].sum(1).to(x.dtype)
             for index, x in enumerate((p.A_log, p.dt_bias))

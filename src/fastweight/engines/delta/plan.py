@@ -26,8 +26,9 @@ class Batch(NamedTuple):
     packed: bool
     invariant: bool  # whether a sequence's result may not depend on the others
 
-    def mean_chunks(self, chunk: int) -> int:
-        return self.tokens // (max(self.sequences, 1) if self.packed else 1) // chunk
+    @property
+    def mean_tokens(self) -> int:
+        return self.tokens // (max(self.sequences, 1) if self.packed else 1)
 
 
 class Plan:

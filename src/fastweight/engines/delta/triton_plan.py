@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import torch
 
 from fastweight.engines.delta.config import Layer, choose_configs
-from fastweight.engines.delta.kernels.gate_gradients import gate_gradients
+from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.kernels.gradients import chunk_gradients
 from fastweight.engines.delta.kernels.prepare import prepare_chunks
 from fastweight.engines.delta.kernels.scans import scan_backward, scan_forward, scan_maps
@@ -32,7 +32,7 @@ class Kernels:
         self.scan_forward = Launcher(scan_forward, device, *scans)
         self.scan_backward = Launcher(scan_backward, device, *scans)
         self.gradients = Launcher(chunk_gradients, device, Variant(c, c.gradient_warps))
-        self.gate_gradients = Launcher(gate_gradients, device, Variant(c, 1))
+        self.gate_gradients = Launcher(gate_gradients, device, gate_variant(layer, c.chunk))
 
 
 @functools.cache
@@ -48,7 +48,7 @@ class TritonPlan(Plan):
         self._plan_chunks(c.chunk)
         size = self.layer.dtype.itemsize
         self.prepared_elements = prepared_elements(c.value_heads * self.slots, c.chunk, size)
-        chunks = 0 if batch.invariant else batch.mean_chunks(c.chunk)  # too short to be split
+        chunks = 0 if batch.invariant else batch.mean_tokens // c.chunk  # too short to be split
         self.scan = schedule_scan(
             configs, batch.sequences, chunks, job == "backward", self.kernels.multiprocessors
         )

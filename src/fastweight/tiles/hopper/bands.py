@@ -5,7 +5,7 @@ from fastweight.tiles.hopper.products import SQUARE
 
 BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [warp, 16, 16]
 _OWN_COLUMNS = gl.constexpr(
-    gl.DistributedLinearLayout([[1], [8]], [[2], [4], [0], [0], [0]], [[16], [32]], [], [64])
+    gl.DistributedLinearLayout([[1], [2]], [[4], [8], [0], [0], [0]], [[16], [32]], [], [64])
 )
 
 
@@ -41,6 +41,13 @@ def block_indices() -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 
 
 @jit
+def below_diagonal(OFFSET: gl.constexpr) -> gl.tensor:
+    """Where `row >= column + OFFSET` in a block. Which quarter it is in is known when compiling."""
+    _, row, column = block_indices()
+    return gl.where(row // 8 == column // 8, row % 8 >= column % 8 + OFFSET, row // 8 > column // 8)
+
+
+@jit
 def own_rows(vector) -> gl.tensor:
     """A vector in shared memory, by the rows of each warp's blocks."""
     rows = vector.load(gl.SliceLayout(1, SQUARE)).reshape(4, 16)
@@ -49,13 +56,6 @@ def own_rows(vector) -> gl.tensor:
 
 @jit
 def own_columns(vector) -> gl.tensor:
-    """The same, by the columns of each warp's block on the diagonal."""
-    columns = vector.load(_OWN_COLUMNS).reshape(4, 16)
+    """One from `store_columns`, by the columns of each warp's block on the diagonal."""
+    columns = vector.load(_OWN_COLUMNS).reshape(4, 4, 2, 2).permute(0, 2, 1, 3).reshape(4, 16)
     return gl.convert_layout(columns, gl.SliceLayout(1, BLOCKS), assert_trivial=True)[:, None, :]
-
-
-@jit
-def band_columns(vector, BAND: gl.constexpr) -> gl.tensor:
-    """The same, by the columns of one band."""
-    columns = vector.slice(16 * BAND, 16).load(gl.SliceLayout(0, gl.SliceLayout(1, BLOCKS)))
-    return columns[None, :][:, None, :]

@@ -7,7 +7,13 @@ product queues behind those of other roles, so few of them depend on each other.
 
 from typing import NamedTuple
 
-from fastweight.tiles.hopper.bands import as_blocks, bands_of, block_indices, square_of
+from fastweight.tiles.hopper.bands import (
+    as_blocks,
+    bands_of,
+    below_diagonal,
+    block_indices,
+    square_of,
+)
 from fastweight.tiles.hopper.instructions import fma_pairs, select_pairs
 from fastweight.tiles.hopper.names import (
     fence_async_shared,
@@ -73,10 +79,10 @@ def _substitute(scratch: Scratch) -> None:
 def invert_blocks(system: gl.tensor, scratch: Scratch) -> None:
     """The first half. `system` is N, with anything on its diagonal."""
     bands = bands_of(system)
-    warp, row, column = block_indices()
+    warp = block_indices()[0]
     upper = select_pairs(warp == 0, bands[0], bands[1])
     lower = select_pairs(warp == 2, bands[2], bands[3])
-    scratch.blocks.store(select_pairs(warp < 2, upper, lower) * (row != column).to(gl.float16))
+    scratch.blocks.store(select_pairs(warp < 2, upper, lower) * below_diagonal(1).to(gl.float16))
     _substitute(scratch)
 
 

@@ -7,7 +7,7 @@ from fastweight.engines.delta import triton_backend
 from fastweight.engines.delta.call import Call
 from fastweight.engines.delta.hopper.config import NARROW
 from fastweight.engines.delta.hopper.plan import HopperPlan, SlabPlan, plan_for
-from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS
+from fastweight.engines.delta.kernels.workspace import SUMS
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.launch import Launch, compile_all, launch_all
 from fastweight.tiles.integers import hide
@@ -48,13 +48,16 @@ class _Call(Call[HopperPlan]):
         plan, dtype = self.plan, self.v.data.dtype
         dq, dk, dv = self.new_keys(), self.new_keys(), self.new_values()
         d_initial = self.new_d_initial()
-        factors, sums = self.new_vectors(FACTORS.value), self.new_vectors(SUMS.value)
-        errors = Strided(self.v.data.new_empty(plan.errors_shape), *plan.errors)
-        states, d_states = (self.per_chunk(plan.errors_shape[2], 128, 128, dtype) for _ in "sd")
-        kept = errors, dv, states, d_states, factors
+        factors, sums = self.new_vectors(plan.kernels.factors), self.new_vectors(SUMS.value)
+        states, d_states = (self.per_chunk(plan.slab_heads, 128, 128, dtype) for _ in "sd")
+        if plan.errors_shape:
+            errors = [Strided(dv.data.new_empty(plan.errors_shape), *plan.errors) for _ in "eo"]
 
         launches = self.begin()
         for part in plan.slabs:
+            if not plan.errors_shape:
+                errors = [Strided(x.data[:, :, part.key_head :], *plan.new_keys) for x in (dq, dk)]
+            kept = *errors, dv, states, d_states, factors
             launches += self.scans(part, self.d_out, self.initial, self.d_final, d_initial, *kept)
             given = self.q, self.k, self.d_out, self.sequences, self.scale, part.slab
             arguments = *given, *kept, sums, dq, dk
@@ -92,4 +95,5 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
         return triton_backend.backward(p, d_out, d_final_state)
     launches, sums, tokenwise, d_initial = call.gradient_launches()
     launch_all(launches)
+    del launches  # and the states with them
     return call.finish_gradients(call.plan.kernels.gate_gradients, sums, tokenwise, d_initial)

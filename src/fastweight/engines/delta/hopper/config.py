@@ -19,6 +19,7 @@ class Config:
     beta_ceiling: int | None
     state_v_first: bool
     backward: bool
+    factors: int  # the rows that are kept of them: those of the norms only if there are any
 
     maps: bool = False  # whether a scan yields a segment's map and nothing else
     sends_states: bool = False
@@ -39,7 +40,8 @@ class Config:
 
 def base_config(layer: Layer, backward: bool) -> Config:
     options = layer.normalize, layer.beta_ceiling, layer.state_v_first
-    return Config(layer.value_heads, layer.value_heads // layer.key_heads, *options, backward)
+    group = layer.value_heads // layer.key_heads
+    return Config(layer.value_heads, group, *options, backward, 4 if layer.normalize else 2)
 
 
 def _scan_config(base: Config, carriers: int, maps: bool) -> Config:

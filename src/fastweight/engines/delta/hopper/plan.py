@@ -15,17 +15,13 @@ from fastweight.engines.delta.hopper.kernels.norms import NORM_TOKENS, norm_fact
 from fastweight.engines.delta.hopper.kernels.scans import fused_backward, fused_forward
 from fastweight.engines.delta.hopper.kernels.segments import count_cuts, splitting
 from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_of
-from fastweight.engines.delta.hopper.schedule import Load, schedule_scans
-from fastweight.engines.delta.kernels.gate_gradients import gate_gradients
+from fastweight.engines.delta.hopper.schedule import Load, schedule_scans, size_slabs
+from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.plan import Plan
 from fastweight.runtime.device import multiprocessors_of
 from fastweight.runtime.launch import Grid, Launcher, Variant
 from fastweight.runtime.metadata import Metadata
 from fastweight.tiles.strided import layout_of
-
-# With more chunks than this over all heads, which is 80 MiB of states and errors, a backward pass
-# takes the heads in two slabs.
-_ONE_SLAB = 1000
 
 
 class Kernels:
@@ -40,7 +36,8 @@ class Kernels:
         self.chain = Launcher(chain_maps, device, either_pass)
         self.norms = Launcher(norm_factors, device, either_pass)
         self.gradients = Launcher(fused_gradients, device, Variant(c, 4, 168))
-        self.gate_gradients = Launcher(gate_gradients, device, Variant(c, 1))
+        self.gate_gradients = Launcher(gate_gradients, device, gate_variant(layer, c.chunk))
+        self.factors = c.factors
         self.no_maps = torch.empty(0, dtype=layer.dtype, device=device)
 
 
@@ -53,6 +50,7 @@ def _kernels(
 
 class SlabPlan(NamedTuple):
     slab: Slab
+    key_head: int  # its first
     opening_grid: Grid
     chain_grid: Grid
     scan_grid: Grid
@@ -65,35 +63,40 @@ class HopperPlan(Plan):
         self.kernels = _kernels(device, layer, backward, specialisation)
         self._plan_chunks(64)
         heads, group = layer.value_heads, layer.value_heads // layer.key_heads
-        bounds = [0, heads]
-        if backward and layer.key_heads > 1 and heads * self.slots > _ONE_SLAB:
-            bounds.insert(1, -(-layer.key_heads // 2) * group)
         rows = 1 if batch.packed else batch.sequences
         self.norm_elements = 2 * rows * layer.key_heads * batch.tokens
         self.norm_grid = rows * layer.key_heads * -(-batch.tokens // NORM_TOKENS.value), 1
-        self.errors_shape = rows, batch.tokens, bounds[1], 128
-        self.errors = layout_of(Metadata(self.errors_shape, (), layer.dtype, True).fresh()).strides
 
         processors = multiprocessors_of(device)
-        chunks = -(-batch.mean_chunks(1) // 64)  # rounded up, so that the last one gets no cut
-        load = Load(batch.sequences, chunks, bounds[1], backward, processors)
-        schedule = schedule_scans(load, batch.packed and batch.sequences > 1, not batch.invariant)
+        chunks = -(-batch.mean_tokens // 64)  # rounded up, so that the last one gets no cut
+        load = Load(batch.sequences, chunks, heads, backward, processors, not batch.invariant)
+        in_place = group == 2  # the errors of a key head's value heads fit in its dq and dk
+        self.slab_heads = size_slabs(load, group, in_place)
+        shape = rows, batch.tokens, -(-self.slab_heads // 2), 128
+        self.errors_shape = None if in_place else shape
+        self.errors = layout_of(Metadata(shape, (), layer.dtype, True).fresh()).strides
+
+        ragged = batch.packed and batch.sequences > 1
+        schedule = schedule_scans(load._replace(heads=self.slab_heads), ragged)
         self.variant = schedule.variant
         self.split = splitting(64 * schedule.size, 64 * schedule.limit)
         cuts = count_cuts(batch.sequences, batch.tokens, batch.packed, 64 * schedule.size)
         programs = (batch.sequences + cuts) * (1 if schedule.variant == WIDE else 2)
-        cuts = cuts if batch.tokens > 64 * schedule.limit else 0
+        chains = count_cuts(batch.sequences, batch.tokens, batch.packed, 64 * schedule.limit)
+        if batch.tokens <= 64 * schedule.limit:
+            cuts = chains = 0
         directions = 2 if backward else 1
-        self.map_elements = cuts * directions * bounds[1] * MAP_ELEMENTS.value
+        self.map_elements = cuts * directions * self.slab_heads * MAP_ELEMENTS.value
         self.slabs = [
             SlabPlan(
                 slab_of(first, end - first),
+                first // group,
                 (2 * cuts * (end - first), directions),
-                (cuts * (end - first) * 128 // CHAIN_ROWS, directions),
+                (chains * (end - first) * 128 // CHAIN_ROWS, directions),
                 (programs * (end - first), directions),
                 (min(processors, self.slots * (end - first) // group), 1),
             )
-            for first, end in pairwise(bounds)
+            for first, end in pairwise([*range(0, heads, self.slab_heads), heads])
         ]
 
 

@@ -25,6 +25,7 @@ _CHAINED = 2.0  # one map
 
 _MOST_PARTS = 33
 _LEAST_SEGMENT = 8  # chunks
+_SMALL = 1000  # chunks over all heads, which have 80 MiB of states and errors
 UNCUT = 2**24  # chunks: the longest that a sequence can be
 
 
@@ -44,6 +45,7 @@ class Load(NamedTuple):
     heads: int
     backward: bool
     multiprocessors: int
+    may_cut: bool
 
     @property
     def steps(self) -> _Steps:
@@ -62,17 +64,34 @@ class Load(NamedTuple):
         chain = _START + (cuts - 1) * _CHAINED
         return opening + chain + self._rounds(width * cuts) * (_START + size * step)
 
+    def quickest(self) -> tuple[int, int]:
+        """The variant and the number of parts."""
+        most = min(_MOST_PARTS, self.chunks // _LEAST_SEGMENT) if self.may_cut else 1
+        counts = [1, *range(3, most + 1)]  # two segments would only run one after the other
+        choices = [(variant, parts) for parts in counts for variant in (WIDE, NARROW)]
+        return min(choices, key=lambda choice: self.duration(*choice))
 
-def schedule_scans(load: Load, ragged: bool, may_cut: bool) -> Schedule:
+
+def size_slabs(load: Load, group: int, errors_in_place: bool) -> int:
+    """The value heads of a slab. A backward pass takes them in two, which halves its workspace.
+
+    It does without that if the workspace is small, or if it holds no errors and two slabs would
+    leave the GPU so idle that the scans took a fifth longer.
+    """
+    if not load.backward or load.sequences * load.chunks * load.heads <= _SMALL:
+        return load.heads
+    half = load._replace(heads=-(-load.heads // group // 2) * group)
+    whole_time, half_time = (x.duration(*x.quickest()) for x in (load, half))
+    return load.heads if errors_in_place and 2 * half_time > 1.2 * whole_time else half.heads
+
+
+def schedule_scans(load: Load, ragged: bool) -> Schedule:
     """`ragged` says that the lengths may differ."""
-    most = min(_MOST_PARTS, load.chunks // _LEAST_SEGMENT) if may_cut else 1
-    counts = [1, *range(3, most + 1)]  # two segments would only run one after the other
-    choices = [(variant, parts) for parts in counts for variant in (WIDE, NARROW)]
-    variant, parts = min(choices, key=lambda choice: load.duration(*choice))
+    variant, parts = load.quickest()
     if parts > 1:
         size = -(-load.chunks // parts)
         return Schedule(variant, size, 2 * size)
-    if not (ragged and may_cut):
+    if not (ragged and load.may_cut):
         return Schedule(variant)
     # One sequence may still outlast all the rest. Its maps cost about as much as its scan, so it
     # is cut only if it is well over twice what a multiprocessor would do anyway.

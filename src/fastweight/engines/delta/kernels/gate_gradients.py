@@ -1,8 +1,12 @@
 """The gradients of g, beta, `A_log` and `dt_bias`, from the sums of `chunk_gradients`."""
 
+import math
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
+from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.kernels.workspace import (
     CARRIED,
     CROSSING,
@@ -11,13 +15,27 @@ from fastweight.engines.delta.kernels.workspace import (
     KEY_READS_STATE,
     QUERY_READS_STATE,
     SUMS,
+    Vectors,
     load_row,
-    open_vectors,
 )
+from fastweight.runtime.launch import Variant
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
 from fastweight.tiles.scalars import Scalars, store_scalars
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+
+
+@dataclass(frozen=True)
+class GateConfig:
+    value_heads: int
+    heads: int  # of one program
+    chunk: int
+    beta_ceiling: int | None
+
+
+def gate_variant(layer: Layer, chunk: int) -> Variant:
+    heads = math.gcd(layer.value_heads, 8)
+    return Variant(GateConfig(layer.value_heads, heads, chunk, layer.beta_ceiling), -(-heads // 2))
 
 
 @triton.jit
@@ -30,33 +48,37 @@ def gate_gradients(
     d_parameters,
     C: tl.constexpr,
 ) -> None:
-    """One program per slot and value head.
+    """One program per slot and block of value heads, whose gates share a sector of memory.
 
-    `d_parameters` is `[value heads, slots, 2]`: each chunk's share for `A_log` and `dt_bias`.
+    Tiles are `[tokens, heads]`. `d_parameters` is `[value heads, slots, 2]`: each chunk's share for
+    `A_log` and `dt_bias`.
     """
-    head = tl.program_id(0) % C.value_heads
-    span = chunk_span(sequences, tl.program_id(0) // C.value_heads, C.chunk)
+    BLOCKS: tl.constexpr = C.value_heads // C.heads
+    span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
     if span.length == 0:
         return
+    token = tl.arange(0, C.chunk)[:, None]
+    head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[None, :]
     index = workspace_index(sequences, head, span.slot)
-    rows = open_vectors(sums, index, SUMS, C)
-    gate, gate_slope = load_gate(gates, span, head, C.chunk)
-    beta, beta_slope = load_beta(gates, span, head, C.chunk, C.beta_ceiling)
+    rows = Vectors(sums + index * (SUMS * C.chunk), token)
+    gate, gate_slope = load_gate(gates, span, head, token)
+    beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
     feeds_state = load_row(rows, FEEDS_STATE)
     feeds = load_row(rows, FEEDS_TOKENS) + feeds_state
-    store_scalars(d_beta, span, head, feeds * beta_slope)
+    store_scalars(d_beta, span, head, token, feeds * beta_slope)
 
     # A gate scales every path that starts before its token and ends at it or later. Only those
     # are summed: none is added and taken away again, so a small dg keeps its precision.
-    token = tl.arange(0, C.chunk)
     reads_state = load_row(rows, QUERY_READS_STATE) + load_row(rows, KEY_READS_STATE)
     leaving = load_row(rows, CROSSING) + tl.cumsum(feeds_state * beta, 0)
-    d_gate = tl.where(token > 0, tl.gather(leaving, tl.maximum(token - 1, 0), 0), 0.0)
+    earlier = tl.maximum(token - 1, 0).broadcast_to(leaving.shape)
+    d_gate = tl.where(token > 0, tl.gather(leaving, earlier, 0), 0.0)
     d_gate += tl.cumsum(reads_state, 0, reverse=True)
-    d_gate += load_row(rows, CARRIED) * tl.exp(tl.sum(gate))
+    d_gate += load_row(rows, CARRIED) * tl.exp(tl.sum(gate, 0, keep_dims=True))
     live = (token < span.length) & ~is_reset(gate)
     d_stored = tl.where(live, d_gate * gate_slope, 0.0)
-    store_scalars(dg, span, head, d_stored)
+    store_scalars(dg, span, head, token, d_stored)
     if d_parameters is not None:
-        tl.store(d_parameters + 2 * index, tl.sum(tl.where(live, d_gate * gate, 0.0)))
-        tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored))
+        d_rate = tl.where(live, d_gate * gate, 0.0)
+        tl.store(d_parameters + 2 * index, tl.sum(d_rate, 0, keep_dims=True))
+        tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored, 0, keep_dims=True))

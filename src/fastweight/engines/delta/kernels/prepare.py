@@ -61,10 +61,10 @@ def prepare_chunks(
     span = chunk_span(sequences, tl.program_id(0) // (C.value_heads // HEADS), C.chunk)
     if span.length == 0:
         return
-    log_gates, betas = (), ()
+    log_gates, betas, token = (), (), tl.arange(0, C.chunk)
     for member in tl.static_range(HEADS):
-        log_gates += (load_gate(gates, span, first + member, C.chunk)[0],)
-        betas += (load_beta(gates, span, first + member, C.chunk, C.beta_ceiling)[0],)
+        log_gates += (load_gate(gates, span, first + member, token)[0],)
+        betas += (load_beta(gates, span, first + member, token, C.beta_ceiling)[0],)
     key_head = first // C.group
     query = load_tile(token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
     key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)

@@ -19,10 +19,10 @@ WEIGHTS = tl.constexpr(4)
 
 # Factors: what the weights are made of, kept for the gradients.
 GATE_COARSE = tl.constexpr(0)
-GATE_FINE = tl.constexpr(1)
-BETA = tl.constexpr(2)
-KEY_NORM = tl.constexpr(3)
-QUERY_NORM = tl.constexpr(4)
+BETA = tl.constexpr(1)
+KEY_NORM = tl.constexpr(2)
+QUERY_NORM = tl.constexpr(3)
+GATE_FINE = tl.constexpr(4)
 FACTORS = tl.constexpr(5)
 
 # Sums, from which the gradients of g and beta are finished. Each is the derivative of the loss by a

@@ -5,7 +5,16 @@ are the kernel's serial path, so products run beside arithmetic that does not ne
 shared memory waits for the products before it, so reads come well ahead of their use.
 """
 
-from fastweight.engines.delta.hopper.kernels.pipeline import Pipeline, by_column, by_row, value_tile
+from fastweight.engines.delta.hopper.kernels.pipeline import (
+    CARRY,
+    READ_KEY,
+    READ_QUERY,
+    WRITE,
+    Pipeline,
+    by_column,
+    by_row,
+    value_tile,
+)
 from fastweight.tiles.hopper.instructions import magnitude, times_now, widened
 from fastweight.tiles.hopper.milestones import report, slot_of, wait_for
 from fastweight.tiles.hopper.names import gl, jit
@@ -29,7 +38,7 @@ def _meet_keys(
     """Begin a step: the chunk's decay, the state as an operand, and its started product with k."""
     tiles, weights, progress, _ = pipeline
     wait_for(progress.solved, step)
-    carry, rounded = by_row(weights.carry, step, WIDE), state.to(tiles.keys.dtype)
+    carry, rounded = by_row(weights, step, CARRY, WIDE), state.to(tiles.keys.dtype)
     left = operand(rounded, rounded.dtype, SQUARE)
     started = start_product(left, transposed(slot_of(tiles.keys, step)))
     wait_for(progress.landed, step)
@@ -58,7 +67,7 @@ def carry_state(
     for step in range(steps):
         carry, rounded, read = _meet_keys(state, pipeline, step, CARRIER, C)
         tile = transposed(value_tile(tiles, step, CARRIER, C))
-        value, read_key = tile.load(SQUARE), by_column(weights.read_key, step)
+        value, read_key = tile.load(SQUARE), by_column(weights, step, READ_KEY)
         state = times_now(state, carry)
         residual = widened(value) - finish(read) * read_key
 
@@ -66,14 +75,14 @@ def carry_state(
             outputs = start_product(rounded, transposed(slot_of(tiles.queries, step)))
             residual, up = _in_fp16(residual)
             outputs = finish(outputs)  # which frees the registers for the weights
-            write = by_column(weights.write, step)
+            write = by_column(weights, step, WRITE)
         else:
-            write = by_column(weights.write, step)
+            write = by_column(weights, step, WRITE)
             residual, up = _in_fp16(residual)
         errors = finish(start_product(residual, transposed(slot_of(tiles.inverses, step)))) * up
 
         if OUTPUTS:
-            read_query = by_column(weights.read_query, step)
+            read_query = by_column(weights, step, READ_QUERY)
         advanced = start_sum(operand(errors * write, dtype, WIDE), slot_of(tiles.keys, step), state)
         if OUTPUTS:
             scores = transposed(slot_of(tiles.scores, step))
@@ -96,17 +105,17 @@ def carry_gradient(
     dtype: gl.constexpr = tiles.keys.dtype
     for step in range(steps):
         carry, _rounded, d_errors = _meet_keys(d_state, pipeline, step, CARRIER, C)
-        write = by_column(weights.write, step)
+        write = by_column(weights, step, WRITE)
         d_state = times_now(d_state, carry)
         d_errors = finish(d_errors) * write
 
         tile = transposed(value_tile(tiles, step, CARRIER, C))
-        d_out, read_query = tile.load(SQUARE), by_column(weights.read_query, step)
+        d_out, read_query = tile.load(SQUARE), by_column(weights, step, READ_QUERY)
         d_errors = start_sum(tile, slot_of(tiles.scores, step), d_errors)
         read = operand(widened(d_out) * read_query, dtype, WIDE)
         d_errors = finish(d_errors)
 
-        read_key = by_column(weights.read_key, step)
+        read_key = by_column(weights, step, READ_KEY)
         moved = start_sum(read, slot_of(tiles.queries, step), d_state)
         d_errors, up = _in_fp16(d_errors)
         d_state, d_values = finish_both(

@@ -47,7 +47,8 @@ class Sources(NamedTuple):
     q: object
     k: object
     d_out: object
-    errors: object
+    even_errors: object
+    odd_errors: object
     dv: object
     states: object
     d_states: object
@@ -135,6 +136,7 @@ def feed(
             for member in range(C.group):
                 step, head = task * C.group + member, key_head * C.group + member
                 in_slab = head - slab_heads(slab)[0]
+                pair = in_slab // 2
                 wait_for(progress.values_spent, step - 2)
                 landing = report_copies(progress.values_landed, step, 49152)
                 for half in gl.static_range(2):
@@ -142,7 +144,10 @@ def feed(
                     errors = half_of(tiles.errors, step, half)
                     fetch_chunk(sources.d_out, span, head, 64 * half, landing, d_out)
                     fetch_chunk(sources.dv, span, head, 64 * half, landing, dv)
-                    fetch_chunk(sources.errors, span, in_slab, 64 * half, landing, errors)
+                    if in_slab % 2 == 0:
+                        fetch_chunk(sources.even_errors, span, pair, 64 * half, landing, errors)
+                    else:
+                        fetch_chunk(sources.odd_errors, span, pair, 64 * half, landing, errors)
                 row = workspace_index(sequences, in_slab, span.slot).to(gl.int32) * 128
                 _fetch_state(
                     sources.states,

@@ -16,7 +16,6 @@ from fastweight.engines.delta.hopper.kernels.slabs import Slab
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
     CROSSING,
-    FACTORS,
     FEEDS_TOKENS,
     GATE_COARSE,
     KEY_NORM,
@@ -89,7 +88,9 @@ def pair_tokens(
             d_key_key = gl.zeros_like(d_key_query)
             for member in range(C.group):
                 step, head = task * C.group + member, key_head * C.group + member
-                factors = vectors_at(all_factors, sequences, span, head, FACTORS, row_index(SQUARE))
+                factors = vectors_at(
+                    all_factors, sequences, span, head, C.factors, row_index(SQUARE)
+                )
                 beta, written_at = load_row(factors, BETA), load_row(factors, GATE_COARSE)
                 read_at = load_row(_of_readers(factors), GATE_COARSE)
                 wait_for(progress.values_landed, step)

@@ -22,7 +22,6 @@ from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
     CARRIED,
-    FACTORS,
     FEEDS_STATE,
     GATE_COARSE,
     KEY_NORM,
@@ -105,14 +104,16 @@ def _meet_states(
         if span.length > 0:
             query_norm, key_norm = 1.0, 1.0
             if C.normalize:
-                norms = vectors_at(all_factors, sequences, span, key_head * C.group, FACTORS, token)
+                norms = vectors_at(
+                    all_factors, sequences, span, key_head * C.group, C.factors, token
+                )
                 query_norm, key_norm = load_row(norms, QUERY_NORM), load_row(norms, KEY_NORM)
             d_query = gl.zeros([64, 128], gl.float32, WIDE)
             d_key = gl.zeros_like(d_query)
             # Unless its bound is hidden, a loop of one head merges with the rest, and spills.
-            for member in range(pinned(gl.to_tensor(C.group))):
+            for member in range(pinned(gl.minimum(slab_heads(slab)[1], C.group))):
                 step, head = task * C.group + member, key_head * C.group + member
-                factors = vectors_at(all_factors, sequences, span, head, FACTORS, token)
+                factors = vectors_at(all_factors, sequences, span, head, C.factors, token)
                 sums = vectors_at(all_sums, sequences, span, head, SUMS, token)
                 gate, last = load_row(factors, GATE_COARSE), load_last(factors, GATE_COARSE)
                 beta = load_row(factors, BETA)
@@ -167,7 +168,8 @@ def fused_gradients(
     sequences: Sequences,
     scale: float,
     slab: Slab,
-    errors: Strided,
+    even_errors: Strided,
+    odd_errors: Strided,
     dv: Strided,
     states,
     d_states,
@@ -177,13 +179,14 @@ def fused_gradients(
     dk: Strided,
     C: gl.constexpr,
 ) -> None:
-    """One program per multiprocessor."""
+    """One program per multiprocessor. A task's dq and dk may replace its errors."""
     height = workspace_index(sequences, slab_heads(slab)[1], 0).to(gl.int32) * 128
     sources = Sources(
         describe_chunks(q, 128),
         describe_chunks(k, 128),
         describe_chunks(d_out, 64),
-        describe_chunks(errors, 64),
+        describe_chunks(even_errors, 64),
+        describe_chunks(odd_errors, 64),
         describe_chunks(dv, 64),
         describe_rows(states, 128, height, 128),
         describe_rows(d_states, 128, height, 128),

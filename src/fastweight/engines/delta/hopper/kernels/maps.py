@@ -8,7 +8,7 @@ in the place of h, and `chain_maps` puts that of each later cut there too.
 import triton
 import triton.language as tl
 
-from fastweight.engines.delta.hopper.kernels.segments import Splitting, find_segment
+from fastweight.engines.delta.hopper.kernels.segments import Splitting, find_segment, first_segment
 from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
 from fastweight.engines.delta.kernels.segments import apply_map, store_map
 from fastweight.tiles.sequences import Sequences
@@ -32,12 +32,16 @@ def state_parts(maps, index: tl.tensor, rows: tl.tensor, columns: tl.tensor):
 
 @triton.jit
 def chain_maps(sequences: Sequences, split: Splitting, slab: Slab, maps, C: tl.constexpr) -> None:
-    """One program per cut, head and block of rows. Those of a sequence's first cut do the work."""
+    """One program per head, block of rows and cut that segments as long as the limit would have.
+
+    Every sequence beyond the limit has such a cut, and the programs of its first do the work.
+    """
     BLOCKS: tl.constexpr = 128 // C.value_block
     pair, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * C.value_block
     heads = slab_heads(slab)[1]
-    segment, member = find_segment(sequences, split, pair // heads, 0), pair % heads
-    if (segment.part != 0) | (segment.parts < 3):
+    found = find_segment(sequences, Splitting(split.limit, split.limit), pair // heads, 0)
+    segment, member = first_segment(sequences, split, found.sequence), pair % heads
+    if (found.part != 0) | (segment.parts < 3):
         return
     first, rows = map_at(segment.first_cut, member, slab, C), row + tl.arange(0, C.value_block)
     high, low = state_parts(maps, first, rows, tl.arange(0, 128))

@@ -12,6 +12,24 @@ from fastweight.tiles.hopper.vectors import VECTOR, load_columns
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 
+# A step's weights: rows of one fp32 number per token. The norms of q and k, and the scale, are
+# folded in.
+GATE = gl.constexpr(0)  # the running sum G, in base 2
+SINCE_ANCHOR = gl.constexpr(1)  # the decay since the token's anchor: the first of its block of 16
+KEY_FACTOR = gl.constexpr(2)  # the norm factor alone
+QUERY_FACTOR = gl.constexpr(3)
+CARRY = gl.constexpr(4)  # exp(G_last), in every entry
+# These are kept in the order of `store_columns`.
+READ_KEY = gl.constexpr(5)  # exp(G)
+READ_QUERY = gl.constexpr(6)
+WRITE = gl.constexpr(7)  # beta exp(G_last - G)
+WRITTEN_AT = gl.constexpr(8)  # G
+WRITER = gl.constexpr(9)  # beta
+# One row for each block but the last. Entry `16 i + j` is the reach of its token j at the anchor of
+# a later block i, or 0.
+TO_ANCHORS = gl.constexpr(10)
+_WEIGHTS = gl.constexpr(13)
+
 
 class Tiles(NamedTuple):
     queries: Shared
@@ -20,20 +38,6 @@ class Tiles(NamedTuple):
     inverses: Shared
     freight: Shared  # the values of a step and carrier, which its results replace
     states: Shared  # on their way out, one per carrier
-
-
-class Weights(NamedTuple):
-    """One fp32 number per token. The norms of q and k, and the scale, are folded in."""
-
-    gate: Shared  # the running sum G, in base 2
-    writer: Shared  # beta
-    key: Shared  # the norm factor alone
-    query: Shared
-    carry: Shared  # exp(G_last), in every entry
-    # These are kept in the order of `store_columns`.
-    read_key: Shared  # exp(G)
-    read_query: Shared
-    write: Shared  # beta exp(G_last - G)
 
 
 class Progress(NamedTuple):
@@ -46,7 +50,7 @@ class Progress(NamedTuple):
 
 class Pipeline(NamedTuple):
     tiles: Tiles
-    weights: Weights
+    weights: Shared
     progress: Progress
     steps: gl.tensor
 
@@ -67,19 +71,6 @@ def _new_tiles(dtype: gl.constexpr, QUERIES: gl.constexpr, C: gl.constexpr) -> T
 
 
 @jit
-def _vectors(C: gl.constexpr):
-    return gl.allocate_shared_memory(gl.float32, [C.stages, 64], VECTOR)
-
-
-@jit
-def _new_weights(C: gl.constexpr) -> Weights:
-    return Weights(
-        _vectors(C), _vectors(C), _vectors(C), _vectors(C),
-        _vectors(C), _vectors(C), _vectors(C), _vectors(C),
-    )  # fmt: skip
-
-
-@jit
 def _new_progress(C: gl.constexpr) -> Progress:
     loaded = new_milestone(C.stages, 2)
     solved, landed = new_milestone(C.solutions, 1), new_milestone(C.value_stages, 1)
@@ -90,17 +81,24 @@ def _new_progress(C: gl.constexpr) -> Progress:
 def new_pipeline(
     dtype: gl.constexpr, steps: gl.tensor, QUERIES: gl.constexpr, C: gl.constexpr
 ) -> Pipeline:
-    return Pipeline(_new_tiles(dtype, QUERIES, C), _new_weights(C), _new_progress(C), steps)
+    weights = gl.allocate_shared_memory(gl.float32, [C.stages * _WEIGHTS, 64], VECTOR)
+    return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_progress(C), steps)
 
 
 @jit
-def by_row(ring, step: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return slot_of(ring, step).load(gl.SliceLayout(1, LAYOUT))[:, None]
+def weight(weights, step: gl.tensor, ROW: gl.constexpr):
+    stage = gl.cast(step, gl.uint32) % (weights.shape[0] // _WEIGHTS)
+    return weights.index(stage.to(gl.int32) * _WEIGHTS + ROW)
 
 
 @jit
-def by_column(ring, step: gl.tensor) -> gl.tensor:
-    return load_columns(slot_of(ring, step))[None, :]
+def by_row(weights, step: gl.tensor, ROW: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return weight(weights, step, ROW).load(gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@jit
+def by_column(weights, step: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return load_columns(weight(weights, step, ROW))[None, :]
 
 
 @jit

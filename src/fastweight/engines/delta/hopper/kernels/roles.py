@@ -88,7 +88,8 @@ def run_roles(
     QUERIES: gl.constexpr = REVERSE or not (C.backward or C.maps)
     span, head = segment_span(sequences, place.segment, REVERSE), head_of(place)
     first_kept = workspace_index(sequences, place.member, span.slot)
-    route = Route(span, place.column, head, head if REVERSE else place.member, first_kept)
+    result_head = place.member // 2 if C.backward and not REVERSE else head
+    route = Route(span, place.column, head, result_head, first_kept)
     pipeline = new_pipeline(place.maps.dtype.element_ty, gl.cdiv(span.length, 64), QUERIES, C)
     scratch = new_scratch()
     second = new_scratch() if C.solvers == 2 else scratch

@@ -16,6 +16,14 @@ from fastweight.tiles.strided import Strided
 
 
 @jit
+def _program(slab: Slab, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """This program's slot among the segments, its head in the slab, and its block of rows."""
+    BLOCKS: gl.constexpr = 2 // C.carriers
+    pair, heads = gl.program_id(0) // BLOCKS, slab_heads(slab)[1]
+    return pair // heads, pair % heads, gl.program_id(0) % BLOCKS
+
+
+@jit
 def _scan(
     q: Strided,
     k: Strided,
@@ -37,24 +45,22 @@ def _scan(
     C: gl.constexpr,
 ) -> None:
     """A narrow program takes half of the value channels, or else the h or the M of a map."""
-    BLOCKS: gl.constexpr = 2 // C.carriers
-    heads = slab_heads(slab)[1]
-    pair, block = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS
+    index, member, block = _program(slab, C)
     if reveal(opening) == 1:
-        segment = find_segment(sequences, split, pair // heads, 0)
+        segment = find_segment(sequences, split, index, 0)
         scans = (segment.part == 0) & (segment.parts > 1)
     else:
-        segment = find_segment(sequences, split, pair // heads, 1)
+        segment = find_segment(sequences, split, index, 1)
         scans = (segment.part >= gl.where(segment.parts > 1, 1, 0)) & (segment.part < segment.parts)
     if scans:
-        place = Place(maps, slab, segment, pair % heads, 64 * block)
+        place = Place(maps, slab, segment, member, 64 * block)
         run_roles(
             q, k, values, gates, norms, sequences, scale, place,
             given, wanted, out, states, factors, REVERSE, C,
         )  # fmt: skip
     elif C.for_maps is not None:
         if (reveal(opening) == 1) & (segment.part > 0) & (segment.part < segment.parts - 1):
-            place = Place(maps, slab, segment, pair % heads, 128 * block)
+            place = Place(maps, slab, segment, member, 128 * block)
             run_roles(
                 q, k, values, gates, norms, sequences, scale, place,
                 None, None, out, None, None, REVERSE, C.for_maps,
@@ -100,7 +106,8 @@ def fused_backward(
     initial: Strided | None,
     d_final: Strided | None,
     d_initial: Strided | None,
-    errors: Strided,
+    even_errors: Strided,
+    odd_errors: Strided,
     dv: Strided,
     states,
     d_states,
@@ -110,13 +117,18 @@ def fused_backward(
     opening,
     C: gl.constexpr,
 ) -> None:
-    """The gradients of the states, or the states again. The grid's second axis picks."""
+    """The gradients of the states, or the states again. The grid's second axis picks.
+
+    The errors of the slab's even and odd heads go to two tensors with the same strides.
+    """
     if gl.program_id(1) == 0:
         _scan(
             q, k, d_out, gates, norms, sequences, split, scale, slab, maps, opening,
             d_final, d_initial, dv, d_states, factors, True, C,
         )  # fmt: skip
     else:
+        data = gl.where(_program(slab, C)[1] % 2 == 0, even_errors.data, odd_errors.data)
+        errors = Strided(data, odd_errors.batch, odd_errors.row, odd_errors.head, odd_errors.unit)
         _scan(
             q, k, v, gates, norms, sequences, split, scale, slab, maps, opening,
             initial, None, errors, states, None, False, C,

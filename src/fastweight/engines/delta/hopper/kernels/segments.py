@@ -41,6 +41,22 @@ def count_cuts(number: int, tokens: int, packed: bool, size: int) -> int:
 
 
 @triton.jit
+def _row_cuts(sequences: Sequences, size: tl.tensor) -> tl.tensor:
+    return tl.maximum(reveal(sequences.tokens).to(tl.int32) - 1, 0) // size
+
+
+@triton.jit
+def first_segment(sequences: Sequences, split: Splitting, sequence: tl.tensor) -> Segment:
+    size, span = reveal(split.size).to(tl.int32), sequence_span(sequences, sequence, 64)
+    if sequences.offsets is None:
+        first_cut = sequence * _row_cuts(sequences, size)
+    else:
+        first_cut = span.start // size
+    parts = tl.where(span.length > reveal(split.limit), (span.length - 1) // size + 1, 1)
+    return Segment(sequence, sequence * 0, parts, first_cut)
+
+
+@triton.jit
 def find_segment(
     sequences: Sequences, split: Splitting, index: tl.tensor, SPARE: tl.constexpr
 ) -> Segment:
@@ -48,18 +64,13 @@ def find_segment(
     size = reveal(split.size).to(tl.int32)
     tokens, number = reveal(sequences.tokens).to(tl.int32), reveal(sequences.number).to(tl.int32)
     if sequences.offsets is None:
-        cuts = tl.maximum(tokens - 1, 0) // size
-        sequence = index // (cuts + SPARE)
-        first_cut = sequence * cuts
+        sequence = index // (_row_cuts(sequences, size) + SPARE)
     else:
         first, beyond = index * 0, number
         if SPARE:
             first, beyond = tl.maximum(index - tokens // size, 0), tl.minimum(index + 1, number)
         sequence = owner_of(sequences, index, first, beyond, size, SPARE)
-    span = sequence_span(sequences, sequence, 64)
-    if sequences.offsets is not None:
-        first_cut = span.start // size
-    parts = tl.where(span.length > reveal(split.limit), (span.length - 1) // size + 1, 1)
+    _, _, parts, first_cut = first_segment(sequences, split, sequence)
     return Segment(sequence, index - first_cut - SPARE * sequence, parts, first_cut)
 
 

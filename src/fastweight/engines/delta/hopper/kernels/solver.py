@@ -2,9 +2,20 @@
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.kernels.pipeline import Pipeline, Weights, by_row
+from fastweight.engines.delta.hopper.kernels.pipeline import (
+    GATE,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    SINCE_ANCHOR,
+    TO_ANCHORS,
+    WRITER,
+    WRITTEN_AT,
+    Pipeline,
+    by_row,
+    weight,
+)
 from fastweight.tiles.hopper.bands import (
-    band_columns,
+    below_diagonal,
     block_indices,
     own_columns,
     own_rows,
@@ -16,14 +27,11 @@ from fastweight.tiles.hopper.milestones import report_operands, slot_of, wait_fo
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.hopper.products import SQUARE, finish, finish_both, start_product, transposed
 
-_NEVER = gl.constexpr(-1e30)  # an exponent whose power is 0
-
 
 class _Factors(NamedTuple):
-    """A warp's reach, in few enough registers to be computed while two products are in flight.
+    """A warp's reach, in few enough registers to wait beside two products in flight.
 
-    Left of its diagonal block, the decay factors around the block's first token, with both
-    exponents at most 0.
+    Left of its diagonal block it is a row factor times a column factor, both of them at most 1.
     """
 
     own: gl.tensor  # the diagonal block
@@ -34,24 +42,19 @@ class _Factors(NamedTuple):
 
 
 @jit
-def _band_factors(gate, writer, anchor: gl.tensor, BAND: gl.constexpr) -> gl.tensor:
-    anchor = gl.where(block_indices()[0] > BAND, anchor, _NEVER)
-    return pinned(gl.exp2(anchor - band_columns(gate, BAND)) * band_columns(writer, BAND))
+def _columns(weights, step: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return own_columns(weight(weights, step, ROW))
 
 
 @jit
-def _factors(weights: Weights, step: gl.tensor) -> _Factors:
-    gate, writer = slot_of(weights.gate, step), slot_of(weights.writer, step)
-    _, row, column = block_indices()
-    read_at, written_at = own_rows(gate), own_columns(gate)
-    own = gl.where(row >= column, gl.exp2(read_at - written_at) * own_columns(writer), 0.0)
-    anchor = gl.max(written_at, 2)[:, :, None]
+def _factors(weights, step: gl.tensor) -> _Factors:
+    decay = gl.exp2(own_rows(weight(weights, step, GATE)) - _columns(weights, step, WRITTEN_AT))
     return _Factors(
-        pinned(own),
-        pinned(gl.exp2(read_at - anchor)),
-        _band_factors(gate, writer, anchor, 0),
-        _band_factors(gate, writer, anchor, 1),
-        _band_factors(gate, writer, anchor, 2),
+        pinned(gl.where(below_diagonal(0), decay * _columns(weights, step, WRITER), 0.0)),
+        own_rows(weight(weights, step, SINCE_ANCHOR)),
+        _columns(weights, step, TO_ANCHORS),
+        _columns(weights, step, TO_ANCHORS + 1),
+        _columns(weights, step, TO_ANCHORS + 2),
     )
 
 
@@ -80,16 +83,16 @@ def solve(
     tiles, weights, progress, steps = pipeline
     for step in range(FIRST, steps, C.solvers):
         wait_for(progress.loaded, step)
+        # Behind the products, which fill the shared-memory pipe, these loads would stall.
+        factors = _factors(weights, step)
+        key_factor, query_factor = -1.0, scale
+        if C.normalize:
+            key_factor = -by_row(weights, step, KEY_FACTOR, SQUARE)
+            query_factor = by_row(weights, step, QUERY_FACTOR, SQUARE)
         key = slot_of(tiles.keys, step)
         key_key = start_product(key, transposed(key))
         if QUERIES:
             query_key = start_product(slot_of(tiles.queries, step), transposed(key))
-        key_factor, query_factor = -1.0, scale
-        if C.normalize:
-            key_factor = -by_row(weights.key, step, SQUARE)
-            query_factor = by_row(weights.query, step, SQUARE)
-        factors = _factors(weights, step)
-        if QUERIES:
             key_key, query_key = finish_both(key_key, query_key)
         else:
             key_key = finish(key_key)

@@ -1,10 +1,24 @@
 """The roles that turn a chunk's gates and norms into weights."""
 
 from fastweight.engines.delta.hopper.kernels.norms import norms_at
-from fastweight.engines.delta.hopper.kernels.pipeline import Pipeline, chunk_at
+from fastweight.engines.delta.hopper.kernels.pipeline import (
+    CARRY,
+    GATE,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    READ_KEY,
+    READ_QUERY,
+    SINCE_ANCHOR,
+    TO_ANCHORS,
+    WRITE,
+    WRITER,
+    WRITTEN_AT,
+    Pipeline,
+    chunk_at,
+    weight,
+)
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
-    FACTORS,
     GATE_COARSE,
     KEY_NORM,
     QUERY_NORM,
@@ -13,7 +27,7 @@ from fastweight.engines.delta.kernels.workspace import (
 )
 from fastweight.tiles.decay import base_2_gate
 from fastweight.tiles.gates import Gates, activate_beta, activate_gate
-from fastweight.tiles.hopper.milestones import report, slot_of, wait_for
+from fastweight.tiles.hopper.milestones import report, wait_for
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.hopper.vectors import store_columns
 from fastweight.tiles.scalars import load_scalars
@@ -25,6 +39,22 @@ _PAIRS = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))  # two tokens to a 
 @jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
+
+
+@jit
+def _store_reach(weights, step: gl.tensor, total: gl.tensor, writer: gl.tensor) -> None:
+    """The solver's factors. Between blocks, the decay factors around the reader's anchor."""
+    token = gl.arange(0, 64, _PAIRS)
+    anchor = gl.gather(total, token & 48, 0)
+    weight(weights, step, SINCE_ANCHOR).store(gl.exp2(total - anchor))
+    store_columns(weight(weights, step, WRITTEN_AT), total)
+    store_columns(weight(weights, step, WRITER), writer)
+    for block in gl.static_range(3):
+        source = 16 * block + (token & 15)
+        reach = gl.exp2(anchor - gl.gather(total, source, 0)) * gl.gather(writer, source, 0)
+        store_columns(
+            weight(weights, step, TO_ANCHORS + block), gl.where(token // 16 > block, reach, 0.0)
+        )
 
 
 @jit
@@ -68,20 +98,20 @@ def weigh(
         last = gl.gather(total, gl.full([64], 63, gl.int32, _PAIRS), 0)
 
         wait_for(progress.begun, step + 1 - C.stages)
-        slot_of(weights.gate, step).store(total)
-        slot_of(weights.writer, step).store(beta * key_norm)
-        slot_of(weights.carry, step).store(gl.exp2(last))
-        store_columns(slot_of(weights.read_key, step), gl.exp2(total) * key_norm)
-        store_columns(slot_of(weights.read_query, step), gl.exp2(total) * (query_norm * scale))
-        store_columns(slot_of(weights.write, step), gl.exp2(last - total) * (beta * key_norm))
+        weight(weights, step, GATE).store(total)
+        _store_reach(weights, step, total, beta * key_norm)
+        weight(weights, step, CARRY).store(gl.exp2(last))
+        store_columns(weight(weights, step, READ_KEY), gl.exp2(total) * key_norm)
+        store_columns(weight(weights, step, READ_QUERY), gl.exp2(total) * (query_norm * scale))
+        store_columns(weight(weights, step, WRITE), gl.exp2(last - total) * (beta * key_norm))
         if C.normalize:
-            slot_of(weights.key, step).store(key_norm)
-            slot_of(weights.query, step).store(query_norm * scale)
+            weight(weights, step, KEY_FACTOR).store(key_norm)
+            weight(weights, step, QUERY_FACTOR).store(query_norm * scale)
         report(progress.loaded, step)
 
         if REVERSE and not C.maps:
             index = workspace_index(sequences, head, span.slot + chunk)
-            kept = Vectors(factors + index * (FACTORS * 64), token)
+            kept = Vectors(factors + index * (C.factors * 64), token)
             store_row(kept, GATE_COARSE, total)
             store_row(kept, BETA, beta)
             if C.normalize:
