@@ -50,15 +50,15 @@ def gate_gradients(
 ) -> None:
     """One program per slot and block of value heads, whose gates share a sector of memory.
 
-    Tiles are `[tokens, heads]`. `d_parameters` is `[value heads, slots, 2]`: each chunk's share for
+    Tiles are `[heads, tokens]`. `d_parameters` is `[value heads, slots, 2]`: each chunk's share for
     `A_log` and `dt_bias`.
     """
     BLOCKS: tl.constexpr = C.value_heads // C.heads
     span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
     if span.length == 0:
         return
-    token = tl.arange(0, C.chunk)[:, None]
-    head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[None, :]
+    token = tl.arange(0, C.chunk)
+    head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[:, None]
     index = workspace_index(sequences, head, span.slot)
     rows = Vectors(sums + index * (SUMS * C.chunk), token)
     gate, gate_slope = load_gate(gates, span, head, token)
@@ -70,15 +70,15 @@ def gate_gradients(
     # A gate scales every path that starts before its token and ends at it or later. Only those
     # are summed: none is added and taken away again, so a small dg keeps its precision.
     reads_state = load_row(rows, QUERY_READS_STATE) + load_row(rows, KEY_READS_STATE)
-    leaving = load_row(rows, CROSSING) + tl.cumsum(feeds_state * beta, 0)
-    earlier = tl.maximum(token - 1, 0).broadcast_to(leaving.shape)
-    d_gate = tl.where(token > 0, tl.gather(leaving, earlier, 0), 0.0)
-    d_gate += tl.cumsum(reads_state, 0, reverse=True)
-    d_gate += load_row(rows, CARRIED) * tl.exp(tl.sum(gate, 0, keep_dims=True))
+    leaving = load_row(rows, CROSSING) + tl.cumsum(feeds_state * beta, 1)
+    earlier = tl.maximum(token - 1, 0)[None, :].broadcast_to(leaving.shape)
+    d_gate = tl.where(token > 0, tl.gather(leaving, earlier, 1), 0.0)
+    d_gate += tl.cumsum(reads_state, 1, reverse=True)
+    d_gate += load_row(rows, CARRIED) * tl.exp(tl.sum(gate, 1, keep_dims=True))
     live = (token < span.length) & ~is_reset(gate)
     d_stored = tl.where(live, d_gate * gate_slope, 0.0)
     store_scalars(dg, span, head, token, d_stored)
     if d_parameters is not None:
         d_rate = tl.where(live, d_gate * gate, 0.0)
-        tl.store(d_parameters + 2 * index, tl.sum(d_rate, 0, keep_dims=True))
-        tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored, 0, keep_dims=True))
+        tl.store(d_parameters + 2 * index, tl.sum(d_rate, 1, keep_dims=True))
+        tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored, 1, keep_dims=True))
