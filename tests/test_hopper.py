@@ -137,8 +137,11 @@ def test_slabs_halve_the_workspace_unless_they_idle_the_gpu():
 )
 def test_other_layers_go_to_the_triton_kernels(options, chosen):
     arguments = make([3], **options)
+    layer = arguments["q"], arguments["v"], "fused" in options
     with use_backend("hopper"):
-        assert operator.backend_for(arguments["q"], arguments["v"], "fused" in options) == chosen
+        assert operator.backend_for(*layer) == chosen
+    with use_backend("auto"):
+        assert operator.backend_for(*layer) == (chosen if ON_GPU else "torch")
 
 
 def test_other_gpus_are_refused(hopper_backend, monkeypatch):

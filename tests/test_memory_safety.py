@@ -48,7 +48,7 @@ def run_guarded(backend, arguments):
         beta_ceiling=1 if fused else None,
         state_v_first=arguments.get("state_v_first", False),
     )
-    module = operator._module(operator._choose_for(backend, problem))
+    module = operator._module(operator._choose(backend, problem.q, problem.v, fused))
     with guarded:
         o, state = module.forward(problem, True)
         gradients = module.backward(problem, *cotangents)

@@ -84,7 +84,7 @@ def give_up_on_hopper(error: CompileError) -> None:
 
 
 def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int, fits_hopper: bool) -> str:
-    """ "triton" where its kernels can serve `q`, else "torch", unless one is forced.
+    """The first of "hopper", "triton" and "torch" that can serve `q`, unless one is forced.
 
     "hopper" leaves to "triton" the layers that the engine has no Hopper kernels for.
     """
@@ -101,7 +101,8 @@ def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int, fits_h
     elif obstacle is None and name == "hopper" and target_of(q.device).arch != 90:
         obstacle = f"expected a GPU of architecture 90, got {target_of(q.device).arch}"
     if obstacle is None:
-        return "hopper" if name == "hopper" and fits_hopper and _hopper_compiles else "triton"
+        on_hopper = name != "triton" and target_of(q.device).arch == 90
+        return "hopper" if on_hopper and fits_hopper and _hopper_compiles else "triton"
     if name == "auto":
         return "torch"
     raise ValueError(f"q: on the {name} back end, {obstacle}")

@@ -41,9 +41,9 @@ def _module(backend: str) -> Any:
         raise CompileError.of(f"the {backend} back end", error) from error
 
 
-def _choose_for(forced: str | None, p: Problem) -> str:
-    fits = fits_hopper(p.q.shape[3], p.v.shape[3], p.q.dtype, p.normalize)
-    return choose_backend(forced, p.q, MAX_KEY_DIM, fits)
+def _choose(forced: str | None, q: Tensor, v: Tensor, normalize: bool) -> str:
+    fits = fits_hopper(q.shape[3], v.shape[3], q.dtype, normalize)
+    return choose_backend(forced, q, MAX_KEY_DIM, fits)
 
 
 def _serve(job: str, forced: str | None, p: Problem, *arguments: Any) -> Any:
@@ -51,7 +51,7 @@ def _serve(job: str, forced: str | None, p: Problem, *arguments: Any) -> Any:
     check_offsets(p.cu_seqlens, p.q.shape[1])
     if p.batch_invariant is None and invariant_by_default():
         p = p._replace(batch_invariant=True)
-    backend = _choose_for(forced, p)
+    backend = _choose(forced, p.q, p.v, p.normalize)
     try:
         with working_context(backend, p.q.device):
             return getattr(_module(backend), job)(p, *arguments)
@@ -140,4 +140,4 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
 
 def backend_for(q: Tensor, v: Tensor, normalize: bool) -> str:
     """The name of the back end that would serve such a call."""
-    return _choose_for(forced_backend(), Problem(q, q, v, v, v, normalize=normalize))
+    return _choose(forced_backend(), q, v, normalize)

@@ -19,7 +19,8 @@ class Config:
     beta_ceiling: int | None
     state_v_first: bool
     backward: bool
-    factors: int  # the rows that are kept of them: those of the norms only if there are any
+    shares: int  # of a segment's length; the first has one more
+    factors: int  # rows kept for the gradients kernel; the norms' only if there are any
 
     maps: bool = False  # whether a scan yields a segment's map and nothing else
     sends_states: bool = False
@@ -38,10 +39,15 @@ class Config:
     value_block: int = CHAIN_ROWS
 
 
+def segment_shares(backward: bool) -> int:
+    return 4 if backward else 8
+
+
 def base_config(layer: Layer, backward: bool) -> Config:
     options = layer.normalize, layer.beta_ceiling, layer.state_v_first
     group = layer.value_heads // layer.key_heads
-    return Config(layer.value_heads, group, *options, backward, 4 if layer.normalize else 2)
+    shares, factors = segment_shares(backward), 4 if layer.normalize else 2
+    return Config(layer.value_heads, group, *options, backward, shares, factors)
 
 
 def _scan_config(base: Config, carriers: int, maps: bool) -> Config:

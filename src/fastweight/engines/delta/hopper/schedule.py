@@ -8,7 +8,7 @@ takes them to be equal.
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.config import NARROW, WIDE
+from fastweight.engines.delta.hopper.config import NARROW, WIDE, segment_shares
 
 
 class _Steps(NamedTuple):
@@ -19,8 +19,8 @@ class _Steps(NamedTuple):
     maps: float
 
 
-_FORWARD, _BACKWARD = _Steps(1.6, 2.7, 1.95), _Steps(1.85, 3.0, 2.4)
-_START = 9.0  # of a program, or of the kernel that chains the maps
+_FORWARD, _BACKWARD = _Steps(1.6, 2.5, 1.85), _Steps(1.85, 2.9, 2.4)
+_START = 8.0  # of a program, or of the kernel that chains the maps
 _CHAINED = 2.0  # one map
 
 _MOST_PARTS = 33
@@ -59,7 +59,7 @@ class Load(NamedTuple):
         width, step = 2 if variant == NARROW else 1, self.steps[variant]
         if parts == 1:
             return self._rounds(width) * (_START + self.chunks * step)
-        size, cuts = self.chunks / (parts + 0.25), parts - 1
+        size, cuts = self.chunks / (parts + 1 / segment_shares(self.backward)), parts - 1
         opening = self._rounds(2 * cuts) * (_START + size * self.steps.maps)
         chain = _START + (cuts - 1) * _CHAINED
         return opening + chain + self._rounds(width * cuts) * (_START + size * step)

@@ -12,10 +12,10 @@ from fastweight.engines.delta.hopper.kernels.pipeline import (
     WRITE,
     Pipeline,
     by_column,
-    by_row,
+    first_weight,
     value_tile,
 )
-from fastweight.tiles.hopper.instructions import magnitude, times_now, widened
+from fastweight.tiles.hopper.instructions import magnitude, pinned, times_now, widened
 from fastweight.tiles.hopper.milestones import report, slot_of, wait_for
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.hopper.products import (
@@ -37,11 +37,9 @@ def _meet_keys(
 ):
     """Begin a step: the chunk's decay, the state as an operand, and its started product with k."""
     tiles, weights, progress, _ = pipeline
-    wait_for(progress.solved, step)
-    carry, rounded = by_row(weights, step, CARRY, WIDE), state.to(tiles.keys.dtype)
+    carry, rounded = first_weight(weights, step, CARRY), state.to(tiles.keys.dtype)
     left = operand(rounded, rounded.dtype, SQUARE)
     started = start_product(left, transposed(slot_of(tiles.keys, step)))
-    wait_for(progress.landed, step)
     if C.sends_states:
         wait_for(progress.sent, step - 1)
         tiles.states.index(CARRIER).store(rounded)
@@ -61,13 +59,18 @@ def carry_state(
     state: gl.tensor, pipeline: Pipeline, CARRIER: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """The state after the last step. Its results are outputs or, in a backward pass, errors."""
-    tiles, weights, _, steps = pipeline
+    tiles, weights, progress, steps = pipeline
     dtype: gl.constexpr = tiles.keys.dtype
     OUTPUTS: gl.constexpr = not (C.backward or C.maps)
     for step in range(steps):
-        carry, rounded, read = _meet_keys(state, pipeline, step, CARRIER, C)
         tile = transposed(value_tile(tiles, step, CARRIER, C))
+        wait_for(progress.solved, step)
+        if OUTPUTS:  # each order of the reads and the product is the quicker one in its case
+            carry, rounded, read = _meet_keys(state, pipeline, step, CARRIER, C)
+        wait_for(progress.landed, step)
         value, read_key = tile.load(SQUARE), by_column(weights, step, READ_KEY)
+        if not OUTPUTS:
+            carry, rounded, read = _meet_keys(state, pipeline, step, CARRIER, C)
         state = times_now(state, carry)
         residual = widened(value) - finish(read) * read_key
 
@@ -75,24 +78,25 @@ def carry_state(
             outputs = start_product(rounded, transposed(slot_of(tiles.queries, step)))
             residual, up = _in_fp16(residual)
             outputs = finish(outputs)  # which frees the registers for the weights
+            read_query = by_column(weights, step, READ_QUERY)
             write = by_column(weights, step, WRITE)
         else:
             write = by_column(weights, step, WRITE)
             residual, up = _in_fp16(residual)
-        errors = finish(start_product(residual, transposed(slot_of(tiles.inverses, step)))) * up
+        errors = start_product(residual, transposed(slot_of(tiles.inverses, step)))
+        if OUTPUTS:
+            outputs = times_now(outputs, read_query)
+        errors = finish(errors) * up
 
         if OUTPUTS:
-            read_query = by_column(weights, step, READ_QUERY)
-        advanced = start_sum(operand(errors * write, dtype, WIDE), slot_of(tiles.keys, step), state)
-        if OUTPUTS:
             scores = transposed(slot_of(tiles.scores, step))
-            outputs = start_sum(operand(errors, dtype, SQUARE), scores, outputs * read_query)
-            state, outputs = finish_both(advanced, outputs)
-            tile.store(outputs.to(dtype))
-        else:
-            if not C.maps:
-                tile.store(errors.to(dtype))
-            state = finish(advanced)
+            outputs = start_sum(operand(errors, dtype, SQUARE), scores, outputs)
+        written = operand(pinned((errors * write).to(dtype)), dtype, WIDE)
+        results = finish(outputs) if OUTPUTS else errors
+        advanced = start_sum(written, slot_of(tiles.keys, step), state)
+        if not C.maps:
+            tile.store(results.to(dtype))
+        state = finish(advanced)
     return state
 
 
@@ -101,11 +105,13 @@ def carry_gradient(
     d_state: gl.tensor, pipeline: Pipeline, CARRIER: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """The gradient of the first state. Its results are dv."""
-    tiles, weights, _, steps = pipeline
+    tiles, weights, progress, steps = pipeline
     dtype: gl.constexpr = tiles.keys.dtype
     for step in range(steps):
-        carry, _rounded, d_errors = _meet_keys(d_state, pipeline, step, CARRIER, C)
+        wait_for(progress.solved, step)
+        wait_for(progress.landed, step)
         write = by_column(weights, step, WRITE)
+        carry, _rounded, d_errors = _meet_keys(d_state, pipeline, step, CARRIER, C)
         d_state = times_now(d_state, carry)
         d_errors = finish(d_errors) * write
 

@@ -1,7 +1,8 @@
-"""The role that brings the carriers their values and takes their results away."""
+"""The role that brings q and the values, and takes the carriers' results away."""
 
 from typing import NamedTuple
 
+from fastweight.engines.delta.hopper.kernels.loader import fetch_rows
 from fastweight.engines.delta.hopper.kernels.pipeline import Pipeline, chunk_at, value_tile
 from fastweight.tiles.hopper.copies import describe_rows, describe_span
 from fastweight.tiles.hopper.milestones import report, report_copies, wait_for
@@ -40,15 +41,21 @@ def _fetch(
 @jit
 def deliver(
     pipeline: Pipeline,
+    q: Strided,
     values: Strided,
     out: Strided,
     states,
     route: Route,
+    QUERIES: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """One warp. The values are v or dO, and the results are the outputs, the errors or dv."""
     tiles, _, progress, steps = pipeline
+    if QUERIES:
+        queries = describe_span(q, route.span, route.head // C.group, 128)
+        for early in gl.static_range(C.stages - 1):
+            fetch_rows(pipeline, queries, tiles.queries, gl.to_tensor(early), REVERSE)
     source = describe_span(values, route.span, route.head, 64)
     for early in gl.static_range(C.value_stages - 1):
         _fetch(pipeline, source, route, gl.to_tensor(early), REVERSE, C)
@@ -57,6 +64,8 @@ def deliver(
         kept = describe_rows(states + route.first_state * (128 * 128), 128, 128 * steps, 128)
     for step in range(steps + 1):
         wait_for(progress.begun, step)
+        if QUERIES:
+            fetch_rows(pipeline, queries, tiles.queries, step + (C.stages - 1), REVERSE)
         fence_async_shared()
         for carrier in gl.static_range(C.carriers):
             column = route.column + 64 * carrier

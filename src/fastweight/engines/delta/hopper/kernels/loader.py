@@ -1,4 +1,4 @@
-"""The role that feeds a scan with q and k."""
+"""The role that feeds a scan with k."""
 
 from fastweight.engines.delta.hopper.kernels.pipeline import Pipeline, chunk_at
 from fastweight.tiles.hopper.copies import describe_span
@@ -9,24 +9,25 @@ from fastweight.tiles.strided import Strided
 
 
 @jit
+def fetch_rows(pipeline: Pipeline, source, ring, step: gl.tensor, REVERSE: gl.constexpr) -> None:
+    """A step's q or k, if there is such a step."""
+    if step < pipeline.steps:
+        landing = report_copies(pipeline.progress.loaded, step, 16384)
+        place = [64 * chunk_at(step, pipeline.steps, REVERSE), 0]
+        tma_load(source, place, landing, slot_of(ring, step))
+
+
+@jit
 def load(
     pipeline: Pipeline,
-    q: Strided,
     k: Strided,
     span: Span,
     key_head: gl.tensor,
-    QUERIES: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """One warp."""
-    tiles, _, progress, steps = pipeline
+    """One warp. A descriptor takes over a microsecond to build, so q is left to the courier."""
     keys = describe_span(k, span, key_head, 128)
-    queries = describe_span(q, span, key_head, 128) if QUERIES else keys
-    for step in range(steps):
-        place = [64 * chunk_at(step, steps, REVERSE), 0]
-        wait_for(progress.begun, step + 1 - C.stages)
-        landing = report_copies(progress.loaded, step, 32768 if QUERIES else 16384)
-        tma_load(keys, place, landing, slot_of(tiles.keys, step))
-        if QUERIES:
-            tma_load(queries, place, landing, slot_of(tiles.queries, step))
+    for step in range(pipeline.steps):
+        wait_for(pipeline.progress.begun, step + 1 - C.stages)
+        fetch_rows(pipeline, keys, pipeline.tiles.keys, step, REVERSE)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from fastweight.tiles.hopper.milestones import new_milestone, slot_of
 from fastweight.tiles.hopper.names import gl, jit
-from fastweight.tiles.hopper.products import shared_tiles
+from fastweight.tiles.hopper.products import WIDE, shared_tiles
 from fastweight.tiles.hopper.vectors import VECTOR, load_columns
 
 Shared: TypeAlias = gl.shared_memory_descriptor
@@ -71,8 +71,8 @@ def _new_tiles(dtype: gl.constexpr, QUERIES: gl.constexpr, C: gl.constexpr) -> T
 
 
 @jit
-def _new_progress(C: gl.constexpr) -> Progress:
-    loaded = new_milestone(C.stages, 2)
+def _new_progress(QUERIES: gl.constexpr, C: gl.constexpr) -> Progress:
+    loaded = new_milestone(C.stages, 3 if QUERIES else 2)
     solved, landed = new_milestone(C.solutions, 1), new_milestone(C.value_stages, 1)
     return Progress(loaded, solved, landed, new_milestone(4, C.carriers), new_milestone(2, 1))
 
@@ -82,7 +82,7 @@ def new_pipeline(
     dtype: gl.constexpr, steps: gl.tensor, QUERIES: gl.constexpr, C: gl.constexpr
 ) -> Pipeline:
     weights = gl.allocate_shared_memory(gl.float32, [C.stages * _WEIGHTS, 64], VECTOR)
-    return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_progress(C), steps)
+    return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_progress(QUERIES, C), steps)
 
 
 @jit
@@ -94,6 +94,12 @@ def weight(weights, step: gl.tensor, ROW: gl.constexpr):
 @jit
 def by_row(weights, step: gl.tensor, ROW: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     return weight(weights, step, ROW).load(gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@jit
+def first_weight(weights, step: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    """As a row factor of a state. Every thread reads the same address, which takes no register."""
+    return weight(weights, step, ROW).slice(0, 1).load(gl.SliceLayout(1, WIDE))[:, None]
 
 
 @jit

@@ -1,7 +1,8 @@
 """One program of a scan: a segment of one head, with a role for each stage.
 
-loader ─── q, k ───┐
-weighers ─ weights ┴→ solver ─ P, B → carriers ⇄ values, results, states ⇄ courier
+loader ────── k ───┐
+weighers ─ weights ┼→ solver ─ P, B → carriers ⇄ values, results, states ⇄ courier
+courier ───── q ───┘
 """
 
 from fastweight.engines.delta.hopper.kernels.carriers import carry_gradient, carry_state
@@ -86,7 +87,7 @@ def run_roles(
 ) -> None:
     """From the state `given` to the one `wanted`. In reverse, the values are dO and `out` is dv."""
     QUERIES: gl.constexpr = REVERSE or not (C.backward or C.maps)
-    span, head = segment_span(sequences, place.segment, REVERSE), head_of(place)
+    span, head = segment_span(sequences, place.segment, REVERSE, C), head_of(place)
     first_kept = workspace_index(sequences, place.member, span.slot)
     result_head = place.member // 2 if C.backward and not REVERSE else head
     route = Route(span, place.column, head, result_head, first_kept)
@@ -99,12 +100,12 @@ def run_roles(
             (_carry, (pipeline, given, wanted, place, _FIRST, REVERSE, C)),
             (_help, (pipeline, second, scale, given, wanted, place, QUERIES, REVERSE, C)),
             (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
-            (load, (pipeline, q, k, span, head // C.group, QUERIES, REVERSE, C)),
+            (load, (pipeline, k, span, head // C.group, REVERSE, C)),
             (weigh, (pipeline, gates, norms, factors, sequences, span, head, scale,
                      _FIRST, REVERSE, C)),
             (weigh, (pipeline, gates, norms, factors, sequences, span, head, scale,
                      _SECOND, REVERSE, C)),
-            (deliver, (pipeline, values, out, states, route, REVERSE, C)),
+            (deliver, (pipeline, q, values, out, states, route, QUERIES, REVERSE, C)),
         ],
         [4, 4, 1, 1, 1, 1],
         C.role_registers,

@@ -75,19 +75,23 @@ def find_segment(
 
 
 @triton.jit
-def _chunks_before(segment: Segment, part: tl.tensor, chunks: tl.tensor) -> tl.tensor:
-    """The first segment is a quarter longer: it runs beside the others' maps, which are slower."""
-    quarters = tl.where(part > 0, 4 * part + 1, 0)
-    return (chunks.to(tl.int64) * quarters // (4 * segment.parts + 1)).to(tl.int32)
+def _chunks_before(
+    segment: Segment, part: tl.tensor, chunks: tl.tensor, SHARES: tl.constexpr
+) -> tl.tensor:
+    """The first segment has one share more: it runs beside the others' maps, which are slower."""
+    shares = tl.where(part > 0, SHARES * part + 1, 0)
+    return (chunks.to(tl.int64) * shares // (SHARES * segment.parts + 1)).to(tl.int32)
 
 
 @triton.jit
-def segment_span(sequences: Sequences, segment: Segment, REVERSE: tl.constexpr) -> Span:
+def segment_span(
+    sequences: Sequences, segment: Segment, REVERSE: tl.constexpr, C: tl.constexpr
+) -> Span:
     span = sequence_span(sequences, segment.sequence, 64)
     if segment.parts > 1:
         chunks = tl.cdiv(span.length, 64)
-        first = _chunks_before(segment, segment.part, chunks)
-        end = _chunks_before(segment, segment.part + 1, chunks)
+        first = _chunks_before(segment, segment.part, chunks, C.shares)
+        end = _chunks_before(segment, segment.part + 1, chunks, C.shares)
         if REVERSE:
             first, end = chunks - end, chunks - first
         length = tl.maximum(tl.minimum(span.length, 64 * end) - 64 * first, 0)

@@ -25,14 +25,11 @@ from fastweight.tiles.hopper.instructions import pinned
 from fastweight.tiles.hopper.inverse import Scratch, invert_blocks, join_blocks
 from fastweight.tiles.hopper.milestones import report_operands, slot_of, wait_for
 from fastweight.tiles.hopper.names import gl, jit
-from fastweight.tiles.hopper.products import SQUARE, finish, finish_both, start_product, transposed
+from fastweight.tiles.hopper.products import SQUARE, finish, start_product, transposed
 
 
 class _Factors(NamedTuple):
-    """A warp's reach, in few enough registers to wait beside two products in flight.
-
-    Left of its diagonal block it is a row factor times a column factor, both of them at most 1.
-    """
+    """A warp's reach. Left of its diagonal block it is a row factor times a column factor."""
 
     own: gl.tensor  # the diagonal block
     rows: gl.tensor
@@ -90,23 +87,22 @@ def solve(
             key_factor = -by_row(weights, step, KEY_FACTOR, SQUARE)
             query_factor = by_row(weights, step, QUERY_FACTOR, SQUARE)
         key = slot_of(tiles.keys, step)
-        key_key = start_product(key, transposed(key))
-        if QUERIES:
-            query_key = start_product(slot_of(tiles.queries, step), transposed(key))
-            key_key, query_key = finish_both(key_key, query_key)
-        else:
-            key_key = finish(key_key)
 
-        reach = _reach(factors)
+        # Beside the reach there is room for one product at a time.
+        started = start_product(slot_of(tiles.queries, step) if QUERIES else key, transposed(key))
+        reach = pinned(_reach(factors))
         if QUERIES:
-            scores = pinned((query_key * reach * query_factor).to(key.dtype))
-        system = pinned((key_key * reach * key_factor).to(gl.float16))
-        if C.solvers == 2:  # these have the registers to hold the scores, and less time to wait
-            invert_blocks(system, scratch)
-        wait_for(progress.begun, step + 1 - C.solutions)
-        if QUERIES:
-            slot_of(tiles.scores, step).store(scores)
-        if C.solvers == 1:
-            invert_blocks(system, scratch)
+            scores = pinned((finish(started) * reach * query_factor).to(key.dtype))
+            started = start_product(key, transposed(key))
+            if C.solvers == 1:  # two have the registers to hold the scores, and less time to wait
+                wait_for(progress.begun, step + 1 - C.solutions)
+                slot_of(tiles.scores, step).store(scores)
+        system = pinned((finish(started) * reach * key_factor).to(gl.float16))
+
+        invert_blocks(system, scratch)
+        if C.solvers == 2 or not QUERIES:
+            wait_for(progress.begun, step + 1 - C.solutions)
+            if QUERIES:
+                slot_of(tiles.scores, step).store(scores)
         join_blocks(system, scratch, slot_of(tiles.inverses, step))
         report_operands(progress.solved, step)
