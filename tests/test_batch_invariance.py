@@ -1,6 +1,7 @@
 """In the batch-invariant mode, a sequence's results do not depend on the rest of its batch."""
 
 from itertools import accumulate, pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from helpers import DEVICE, ON_GPU, assert_accurate, assert_identical, make, run
 
 from fastweight import batch_invariant, chunk_gated_delta_rule
 from fastweight.bench.accuracy import random_cotangents
-from fastweight.engines.delta import operator
+from fastweight.engines.delta import operator, torch_backend
 
 PARAMETERS = ("A_log", "dt_bias", "dA_log", "ddt_bias")
 # On a GPU, alone the first would be split in time, and together they take the wide scans.
@@ -53,13 +54,17 @@ def test_the_pytorch_back_end_joins_the_sequences_again(packed):
 @pytest.fixture
 def seen(monkeypatch):
     """Whether each pass was batch-invariant."""
-    modes, choose = [], operator._choose_for
+    modes = []
 
-    def spy(forced, problem):
-        modes.append(bool(problem.batch_invariant))
-        return choose(forced, problem)
+    def spying(function):
+        def spy(problem, *arguments):
+            modes.append(bool(problem.batch_invariant))
+            return function(problem, *arguments)
 
-    monkeypatch.setattr(operator, "_choose_for", spy)
+        return spy
+
+    passes = {name: spying(getattr(torch_backend, name)) for name in ("forward", "backward")}
+    monkeypatch.setattr(operator, "_module", lambda backend: SimpleNamespace(**passes))
     return modes
 
 
