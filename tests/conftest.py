@@ -71,6 +71,12 @@ def kernel_backend(request, monkeypatch):
     yield from _forcing(request.param, monkeypatch)
 
 
+@pytest.fixture(params=["torch", "triton"])
+def step_backend(request, monkeypatch):
+    """The back ends of the recurrent and serving functions."""
+    yield from _forcing(request.param, monkeypatch)
+
+
 @pytest.fixture
 def triton_backend(monkeypatch):
     yield from _forcing("triton", monkeypatch)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 
+import pytest
 from helpers import ROOT, python
 
 import fastweight
@@ -36,12 +37,13 @@ def test_importing_loads_nothing_but_its_own_modules():
     script = """
 import sys, torch
 before = set(sys.modules)
-import fastweight, fastweight.compat.flashqla
+import fastweight, fastweight.compat.flashqla, fastweight.compat.sglang, fastweight.compat.vllm
 added = {name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
 assert added == {"fastweight"}, added
 assert not torch.cuda.is_initialized()
 x = torch.ones(1, 3, 1, 2)
 fastweight.chunk_gated_delta_rule(x, x, x, -x[..., 0], x[..., 0])
+fastweight.fused_recurrent_gated_delta_rule_update(x, x, x, -x[..., 0])
 print("triton" in set(sys.modules) - before)
 """
     assert python("-c", script).stdout.strip() == "False"
@@ -61,6 +63,47 @@ def test_the_signature_is_fixed():
     assert fastweight.__all__ == [
         "batch_invariant",
         "chunk_gated_delta_rule",
+        "commit_gated_delta_rule",
+        "fused_recurrent_gated_delta_rule",
+        "fused_recurrent_gated_delta_rule_update",
+        "fused_recurrent_kda",
         "reference",
         "use_backend",
+        "verify_gated_delta_rule",
     ]
+
+
+RECURRENT = "q k v g beta scale initial_state output_final_state cu_seqlens use_qk_l2norm_in_kernel"
+POOL = "initial_state_source initial_state_indices"
+SERVING = {
+    "fused_recurrent_gated_delta_rule": (RECURRENT, 4, ""),
+    "fused_recurrent_kda": (RECURRENT, 4, ""),
+    "fused_recurrent_gated_delta_rule_update": (
+        f"q k v g beta scale {POOL} cu_seqlens use_qk_l2norm_in_kernel disable_state_update "
+        "disable_output_calculation intermediate_states_buffer intermediate_state_indices "
+        "cache_steps retrieve_parent_token",
+        4,
+        "out",
+    ),
+    "verify_gated_delta_rule": (
+        f"q k v g beta {POOL} retrieve_parent_token",
+        7,
+        "scale cu_seqlens max_seqlen use_qk_l2norm_in_kernel",
+    ),
+    "commit_gated_delta_rule": (
+        f"k v g beta {POOL} accepted_token retrieve_parent_token",
+        7,
+        "cu_seqlens max_seqlen use_qk_l2norm_in_kernel",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SERVING)
+def test_the_serving_signatures_are_fixed(name):
+    positional, required, keywords = SERVING[name]
+    common = "state_v_first use_gate_in_kernel A_log dt_bias use_beta_sigmoid_in_kernel"
+    spec = inspect.getfullargspec(getattr(fastweight, name))
+    assert spec.args == positional.split()
+    assert len(spec.args) - len(spec.defaults) == required
+    assert set(spec.kwonlyargs) == {*f"{keywords} {common} allow_neg_eigval cu_seqlens_cpu".split()}
+    assert not any([*spec.defaults, *spec.kwonlydefaults.values()])

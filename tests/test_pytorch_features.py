@@ -72,9 +72,11 @@ def test_opcheck(backend, final_state):
             state_v_first=True,
         )
 
-    torch.library.opcheck(operator._FORWARD, (*problem(True), final_state, backend))
+    torch.library.opcheck(operator.CHUNKED.forward_operator, (*problem(True), final_state, backend))
     d_state = cotangents["final_state"] if final_state else None
-    torch.library.opcheck(operator._BACKWARD, (*problem(False), cotangents["o"], d_state, backend))
+    torch.library.opcheck(
+        operator.CHUNKED.backward_operator, (*problem(False), cotangents["o"], d_state, backend)
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,3 +77,21 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     copy = wall_ms(lambda: target.copy_(source), device)
     product = wall_ms(lambda: matrix @ matrix, device)
     return Ceilings(2e3 * size / copy, 2e3 * side**3 / product)
+
+
+def graph_ms(calls: Sequence[Call]) -> float:
+    """The time of a call when all are replayed in one CUDA graph, with the gaps between them."""
+    graph, repeats = torch.cuda.CUDAGraph(), -(-16 // len(calls))
+    with torch.cuda.graph(graph):
+        for call in list(calls) * repeats:
+            call()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    times = []
+    for _ in range(9):
+        graph.replay()  # so that the device is busy while the host launches the next
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(statistics.median(times)) / (repeats * len(calls))

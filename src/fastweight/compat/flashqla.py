@@ -73,7 +73,8 @@ def _incoming_states(p: Problem, chunks: _Chunks) -> Tensor:
     k, v, g, beta = (chunks.split(x, width).flatten(0, 1)[None] for x in (p.k, p.v, p.g, p.beta))
     padded = Problem(k, k, v, g, beta, p.initial_state, cu_seqlens=chunks.firsts * width)
     positions = torch.arange(count, device=k.device) * width
-    return operator.states_at(padded, positions, chunks.owners).unflatten(0, (chunks.batch, -1))
+    states = operator.states_at(padded, positions, chunks.owners)
+    return states.to(p.state_dtype).contiguous().unflatten(0, (chunks.batch, -1))
 
 
 @torch.no_grad()
@@ -101,7 +102,7 @@ def chunk_gated_delta_rule_fwd(
     """
     p = checked_problem(q, k, v, g, beta, scale, initial_state, cu_seqlens=cu_seqlens)
     chunks = _Chunks(p, chunk_size)
-    o, final_state = operator.forward(p, want_final_state=True)
+    o, final_state = operator.CHUNKED.forward(p, want_final_state=True)
     assert final_state is not None
     g_cumsum = chunks.join(chunks.split(g.to(p.state_dtype)).cumsum(1))
     return g_cumsum, o, _inverses(p, chunks), _incoming_states(p, chunks), final_state
@@ -137,5 +138,5 @@ def chunk_gated_delta_rule_bwd(
         check_tensor("dht", dht, "N, Hv, K, V", p.state_shape, device=q.device)
     sums = chunks.split(g.to(p.state_dtype))
     gate = chunks.join(sums.diff(dim=1, prepend=torch.zeros_like(sums[:, :1])))
-    d = operator.backward(p._replace(g=gate), do.to(p.v.dtype), dht)
+    d = operator.CHUNKED.backward(p._replace(g=gate), do.to(p.v.dtype), dht)
     return d.q, d.k, d.v, d.beta, d.g.to(g.dtype), d.initial_state

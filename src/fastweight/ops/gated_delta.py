@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastweight.engines.delta import operator
+from fastweight.engines.delta.operator import CHUNKED
 from fastweight.ops.delta_arguments import checked_problem
 
 
@@ -64,4 +64,4 @@ def chunk_gated_delta_rule(
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         allow_neg_eigval=allow_neg_eigval,
     )
-    return operator.forward(problem, bool(output_final_state))
+    return CHUNKED.forward(problem, bool(output_final_state))

@@ -24,15 +24,19 @@ def gated_delta_rule(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """What `fastweight.chunk_gated_delta_rule` computes, with the same arguments, unchecked."""
+    """What `fastweight.chunk_gated_delta_rule` computes, with the same arguments, unchecked.
+
+    As in the recurrent forms, g may be per key channel and beta per value channel.
+    """
     q, k, g, beta = (x.to(v.dtype) for x in (q, k, g, beta))
+    g, beta = (x if x.ndim == 4 else x[..., None] for x in (g, beta))
     if use_qk_l2norm_in_kernel:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     if use_gate_in_kernel:
         if A_log is None:
             raise ValueError("A_log: expected a tensor with use_gate_in_kernel=True, got None")
-        g = g if dt_bias is None else g + dt_bias.to(v.dtype)
-        g = -A_log.to(v.dtype).exp() * torch.nn.functional.softplus(g, threshold=40)
+        g = g if dt_bias is None else g + dt_bias.to(v.dtype).reshape(g.shape[2:])
+        g = -A_log.to(v.dtype).exp()[:, None] * torch.nn.functional.softplus(g, threshold=40)
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
     batch, _, heads, value_dim = v.shape
@@ -67,8 +71,8 @@ def _token_loop(
     outputs = []
     tokens = zip(*(x.unbind(1) for x in (q, k, v, g.exp(), beta)), strict=True)
     for q_t, k_t, v_t, decay_t, beta_t in tokens:
-        state = decay_t[..., None, None] * state
-        u = beta_t[..., None] * (v_t - (k_t[..., None] * state).sum(-2))
+        state = decay_t[..., None] * state
+        u = beta_t * (v_t - (k_t[..., None] * state).sum(-2))
         state = state + k_t[..., None] * u[..., None, :]
         outputs.append((q_t[..., None] * state).sum(-2))
     return torch.stack(outputs, dim=1) if outputs else v.clone(), state

@@ -16,14 +16,9 @@ def fail(name: str, expected: str, got: object) -> ValueError:
 
 
 def _matches(shape: torch.Size, sizes: tuple[int | None, ...]) -> bool:
-    if len(shape) != len(sizes):
-        return False
-    for axis, size in enumerate(sizes):
-        if size is None:
-            break
-        if size != shape[axis]:
-            return False
-    return True
+    return len(shape) == len(sizes) and all(
+        size is None or size == actual for size, actual in zip(sizes, shape, strict=True)
+    )
 
 
 def check_tensor(
@@ -34,11 +29,11 @@ def check_tensor(
     dtypes: tuple[torch.dtype, ...] = FLOATS,
     device: torch.device | None = None,
 ) -> None:
-    """`x` must be a tensor with these sizes, where trailing Nones are any. `axes` names them."""
+    """`x` must be a tensor with these sizes, where None is any. `axes` names them."""
     if not isinstance(x, Tensor):
         raise fail(name, f"a tensor [{axes}]", type(x).__name__)
     shape = x.shape
-    if not (_matches(shape, sizes) if sizes[-1] is None else shape == sizes):
+    if not _matches(shape, sizes):
         names = axes.split(", ")
         wanted = [
             axis if n is None else f"{axis}={n}" for axis, n in zip(names, sizes, strict=True)
@@ -51,6 +46,13 @@ def check_tensor(
     # A custom operator would drop a tangent silently.
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
         raise fail(name, "a plain tensor (forward-mode AD is not supported)", "a dual tensor")
+
+
+def check_writable(name: str, x: Tensor | None) -> None:
+    if x is None or 0 not in x.stride() or 0 in x.shape:
+        return
+    if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise fail(name, "a tensor that can be written", f"an expanded one, {x.stride()}")
 
 
 def check_scale(scale: object) -> None:
@@ -70,17 +72,21 @@ def check_packing(cu_seqlens: Tensor | None, batch: int, device: torch.device) -
     return cu_seqlens.shape[0] - 1
 
 
-def check_offsets(cu_seqlens: Tensor | None, tokens: int) -> None:
-    """Check the values, where that costs no synchronisation or `FASTWEIGHT_CHECK=1` asks for it."""
-    if cu_seqlens is None:
+def may_read(x: Tensor) -> bool:
+    """Whether values are checked: where that costs no synchronisation, or on request."""
+    if x.is_cpu:
+        return True
+    if os.environ.get("FASTWEIGHT_CHECK") != "1":
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())  # which it would abort
+
+
+def check_offsets(cu_seqlens: Tensor | None, tokens: int, spare_tokens: bool = False) -> None:
+    """With `spare_tokens`, the last sequence may end before the tokens do."""
+    if cu_seqlens is None or not may_read(cu_seqlens):
         return
-    if not cu_seqlens.is_cpu:
-        if os.environ.get("FASTWEIGHT_CHECK") != "1":
-            return
-        if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
-            return  # reading them would abort the capture
     offsets = cu_seqlens.tolist()
-    if offsets[0] != 0 or offsets[-1] != tokens:
+    if offsets[0] != 0 or offsets[-1] > tokens or (offsets[-1] < tokens and not spare_tokens):
         raise fail("cu_seqlens", f"offsets from 0 to T={tokens}", f"{offsets[0]} to {offsets[-1]}")
     for n in range(1, len(offsets)):
         if offsets[n] < offsets[n - 1]:

@@ -20,9 +20,8 @@ class Variant(NamedTuple):
 
     config: Any
     warps: int
-    registers: int | None = (
-        None  # a cap per thread, which lets more programs share a multiprocessor
-    )
+    registers: int | None = None  # a cap per thread, so that more programs fit at once
+    starts_early: bool = False  # the kernel itself waits for the one before it in the stream
 
 
 class _Constants:
@@ -49,6 +48,8 @@ def _build(kernel: Any, variant: Variant, arguments: Sequence[Any]) -> Any:
     options = {"num_warps": variant.warps, "enable_fp_fusion": True}
     if variant.registers is not None:
         options["maxnreg"] = variant.registers
+    if variant.starts_early:
+        options["launch_pdl"] = True
     try:
         return kernel.warmup(*arguments, _constants(variant.config), grid=(1,), **options)
     except Exception as error:

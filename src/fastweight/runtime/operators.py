@@ -34,6 +34,14 @@ def define_operator(
     return getattr(torch.ops.fastweight, name).default
 
 
+def define_mutation(name: str, schema: str, implementation: Callable[..., None]) -> Any:
+    """The same for an operator that returns nothing, and fills some of its arguments."""
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastweight::{name}", lambda *_: None, lib=_LIBRARY)
+    return getattr(torch.ops.fastweight, name).default
+
+
 def define_shortcut(
     name: str,
     implementation: Callable[..., Any],

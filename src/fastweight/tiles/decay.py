@@ -70,3 +70,26 @@ def pairwise_decay(total: RunningSum, SPLIT: tl.constexpr) -> tl.tensor:
     later = RunningSum(total.coarse[:, None], total.fine[:, None])
     earlier = RunningSum(total.coarse[None, :], total.fine[None, :])
     return tl.where(index[:, None] >= index[None, :], decay_between(later, earlier, SPLIT), 0.0)
+
+
+@triton.jit
+def path_sum(gate: tl.tensor, related: tl.tensor) -> RunningSum:
+    """`running_sum` with `SPLIT`, over the tokens that each row of `related` marks."""
+    gate = base_2_gate(gate)[None, :]
+    coarse = tl.floor(gate * 16 + 0.5) / 16
+    fine = tl.sum(tl.where(related, gate - coarse, 0.0), 1)
+    return RunningSum(tl.sum(tl.where(related, coarse, 0.0), 1), fine)
+
+
+@triton.jit
+def decayed(state: tl.tensor, gate: tl.tensor, SPLIT: tl.constexpr) -> tl.tensor:
+    """`state * exp(gate)`. With `SPLIT`, a weak decay is not rounded alike at every token."""
+    decay = tl.exp(gate)
+    if SPLIT:
+        weak, series = gate > -0.25, 1.0
+        for term in tl.static_range(7, 1, -1):
+            series = series * gate * (1.0 / term) + 1.0
+        state = state * tl.where(weak, 1.0, decay) + state * tl.where(weak, series * gate, 0.0)
+    else:
+        state *= decay
+    return state

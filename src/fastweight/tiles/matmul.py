@@ -30,3 +30,9 @@ def matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> 
     else:
         product = tl.dot(a, b, accumulator, input_precision="ieee")
     return product
+
+
+@triton.jit
+def tf32_matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
+    """One product on an NVIDIA GPU, with the precision of fp16 and the range of fp32."""
+    return tl.dot(_split(a)[0], b.to(tl.float32), accumulator, input_precision="tf32")

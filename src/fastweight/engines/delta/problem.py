@@ -5,9 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastweight.runtime.invariance import invariant_by_default
+
 
 class Problem(NamedTuple):
-    """Checked arguments. The first eight are differentiable, in the order of `Gradients`."""
+    """Checked arguments. The first eight are differentiable, in the order of `Gradients`.
+
+    The step engine also takes g `[B, T, Hv, K]` with `dt_bias` `[Hv * K]`, and beta like v.
+    """
 
     q: Tensor  # [B, T, Hk, K]
     k: Tensor  # [B, T, Hk, K]
@@ -23,6 +28,12 @@ class Problem(NamedTuple):
     beta_ceiling: int | None = None  # beta is this times the sigmoid of what is given
     state_v_first: bool = False
     batch_invariant: bool | None = None  # None leaves it to the environment
+
+    def with_invariance(self) -> "Problem":
+        """With what the environment says, if that was left to it."""
+        if self.batch_invariant is None and invariant_by_default():
+            return self._replace(batch_invariant=True)
+        return self
 
     @property
     def sequences(self) -> int:
@@ -44,6 +55,11 @@ class Problem(NamedTuple):
 
 
 TENSORS = Problem._fields.index("scale")  # how many of the fields, from the first, are tensors
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, "
+    "Tensor? dt_bias, Tensor? cu_seqlens, float? scale, bool normalize, int? beta_ceiling, "
+    "bool state_v_first, bool? batch_invariant"
+)
 
 
 class Gradients(NamedTuple):

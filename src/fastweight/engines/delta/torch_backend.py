@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Gradients, Problem
+from fastweight.engines.delta.torch_activations import Activations, norm_backward, norm_factor
 from fastweight.engines.delta.torch_chunk import Chunk
 from fastweight.engines.delta.torch_invariance import invariant_backward, invariant_forward
-from fastweight.runtime.constants import GATE_FLOOR, NORM_EPSILON
 from fastweight.runtime.steps import Step, new_result, plan_steps
 
 # Tokens in a step. Fewer mean less arithmetic, and more calls, which a GPU pays more for.
@@ -29,18 +29,8 @@ class _Walk:
             self.length = _CPU_CHUNK
             lanes = _CPU_STEP_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
         self.steps = plan_steps(batch, tokens, p.cu_seqlens, self.length, max(lanes, 1))
-
-        gate, self.gate_slope = p.g.to(self.dtype), None
-        if p.A_log is not None:
-            raw = gate if p.dt_bias is None else gate + p.dt_bias.to(self.dtype)
-            rate = -p.A_log.to(self.dtype).exp()
-            gate = rate * torch.nn.functional.softplus(raw, threshold=40)
-            self.gate_slope = rate * raw.sigmoid()
-        floor = GATE_FLOOR * (8 if self.dtype == torch.float64 else 1)  # where exp gives 0
-        self.resets, self.gate = gate < floor, gate.clamp(min=floor)
-        self.beta = p.beta.to(self.dtype)
-        if p.beta_ceiling is not None:
-            self.beta = self.beta.sigmoid() * p.beta_ceiling
+        self.activations = Activations(p)
+        self.gate, self.beta = self.activations.gate, self.activations.beta
 
     def read(self, step: Step, x: Tensor) -> Tensor:
         """The step's part of `[B, T, heads, ...]`, as `[sequences * heads, tokens, ...]`."""
@@ -52,7 +42,7 @@ class _Walk:
     def chunk(self, step: Step) -> Chunk:
         q, k = self.read(step, self.p.q), self.read(step, self.p.k)
         if self.p.normalize:
-            q, k = q * _norm_factor(q), k * _norm_factor(k)
+            q, k = q * norm_factor(q), k * norm_factor(k)
         if self.group > 1:
             q, k = (x[:, None].expand(-1, self.group, -1, -1).flatten(0, 1) for x in (q, k))
         gate, beta = self.read(step, self.gate), self.read(step, self.beta)
@@ -65,10 +55,7 @@ class _Walk:
         if self.group > 1:
             gradient = gradient.unflatten(0, (-1, self.group)).sum(1)
         if self.p.normalize:
-            rows = self.read(step, x)
-            factor = _norm_factor(rows)
-            unit = rows * factor
-            gradient = (gradient - unit * (unit * gradient).sum(-1, keepdim=True)) * factor
+            gradient = norm_backward(self.read(step, x), gradient)
         self.write(step, dx, gradient)
 
     def working_states(self, given: Tensor | None) -> Tensor:
@@ -91,10 +78,6 @@ class _Walk:
             step.write_state(states, state)
 
 
-def _norm_factor(x: Tensor) -> Tensor:
-    return (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
-
-
 def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the final state if it is wanted."""
     if p.batch_invariant and p.v.numel():
@@ -110,9 +93,12 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
     """See `operator.states_at`."""
     walk = _Walk(p)
     incoming = [state.clone() for *_, state in walk.run(walk.working_states(p.initial_state))]
-    # On a device, each sequence is followed by an empty step.
-    skipped = 0 if positions.device.type == "cpu" else owners
-    return torch.stack(incoming)[positions // walk.length + skipped]
+    steps = positions // walk.length + owners  # on a device, steps are slots
+    if positions.is_cpu and p.cu_seqlens is not None:
+        counts = -(-p.cu_seqlens.diff() // walk.length)
+        within = (positions - p.cu_seqlens[owners]) // walk.length
+        steps = (counts.cumsum(0) - counts)[owners] + within
+    return torch.stack(incoming)[steps.clamp(max=len(incoming) - 1)]
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
@@ -137,15 +123,8 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
         for whole, part in (dv, d.v), (dg, d.g), (d_beta, d.beta):
             walk.write(step, whole, part)
 
-    dg.masked_fill_(walk.resets, 0)
-    d_A_log = d_dt_bias = d_initial = None
-    if p.A_log is not None and walk.gate_slope is not None:
-        d_A_log = (dg * walk.gate).sum((0, 1)).to(p.A_log.dtype)
-        dg *= walk.gate_slope
-        d_dt_bias = None if p.dt_bias is None else dg.sum((0, 1)).to(p.dt_bias.dtype)
-    if p.beta_ceiling is not None:
-        d_beta *= walk.beta * (-p.beta.to(walk.dtype)).sigmoid()
+    dg, d_beta, d_A_log, d_dt_bias = walk.activations.gradients(dg, d_beta)
+    d_initial = None
     if p.initial_state is not None:
         d_initial = walk.user_layout(d_states).contiguous().to(p.initial_state.dtype)
-    dg, d_beta = dg.to(p.g.dtype), d_beta.to(p.beta.dtype)
     return Gradients(dq, dk, dv, dg, d_beta, d_initial, d_A_log, d_dt_bias)

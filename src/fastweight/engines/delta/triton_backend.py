@@ -56,7 +56,7 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
     c, states = call.plan.config, call.new_states()
     call.scan(None, None, states)
     chosen = states[:, positions // c.chunk + owners, : c.value_dim, : c.key_dim]
-    return chosen.permute(1, 0, 3, 2).float().contiguous()
+    return chosen.permute(1, 0, 3, 2)
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:

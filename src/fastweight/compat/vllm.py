@@ -1,0 +1,204 @@
+"""The Gated DeltaNet functions that vLLM 0.35 calls. States are value-first, and slots ≤ 0 pad."""
+
+import torch
+from torch import Tensor
+
+from fastweight.compat._servers import check_softplus, gated_problem, packed_decode
+from fastweight.compat._states import CHUNK, keep_checkpoints
+from fastweight.engines.delta.operator import CHUNKED
+from fastweight.engines.delta.problem import Problem
+from fastweight.engines.step.operator import serve
+from fastweight.engines.step.request import Request
+from fastweight.ops.delta_arguments import check_states, checked_problem
+from fastweight.ops.pool_arguments import (
+    bounded_length,
+    check_per_sequence,
+    check_pool,
+    refuse_gradients,
+)
+from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
+
+__all__ = [
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_sigmoid_gating_delta_rule_update",
+]
+
+
+def _output_view(buffer: Tensor, v: Tensor) -> Tensor:
+    check_tensor("core_attn_out", buffer, "elements", (None,), (v.dtype,), v.device)
+    check_writable("core_attn_out", buffer)
+    if len(buffer) < v.numel():
+        raise fail("core_attn_out", f"at least {v.numel()} elements", len(buffer))
+    return buffer[: v.numel()].view(v.shape)
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    chunk_offsets: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    core_attn_out: Tensor | None = None,
+    checkpoint_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    *,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Prefill. `chunk_indices` and `chunk_offsets` are not needed.
+
+    o is written to the start of a flat `core_attn_out`. `checkpoint_state[n]` gets the state after
+    `checkpoint_offsets[n]` tokens, if that is a positive multiple of 64 below the length.
+    """
+    p = checked_problem(
+        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
+        cu_seqlens=cu_seqlens,
+        state_v_first=True,
+    )
+    if checkpoint_state is not None or checkpoint_offsets is not None:
+        check_states("checkpoint_state", checkpoint_state, "N", (p.sequences,), p.k, p.v, True)
+        check_writable("checkpoint_state", checkpoint_state)
+        check_per_sequence("checkpoint_offsets", checkpoint_offsets, p)
+    out = None if core_attn_out is None else _output_view(core_attn_out, p.v)
+    o, final_state = CHUNKED.forward(p, bool(output_final_state))
+    if checkpoint_state is not None and checkpoint_offsets is not None:
+        with torch.no_grad():
+            keep_checkpoints(p, checkpoint_offsets.long(), CHUNK, checkpoint_state)
+    return o if out is None else out.copy_(o), final_state
+
+
+def _step(
+    p: Problem, pool: Tensor | None, in_place: bool, slots: Tensor | None, resume: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The outputs, and the pool or else a new `[B * T, Hv, V, K]` of each token's state."""
+    refuse_gradients(p, initial_state=pool)
+    check_pool("initial_state", pool, p, in_place)
+    assert pool is not None
+    (batch, tokens), device = p.v.shape[:2], p.v.device
+    out, spare = p.v.new_empty(p.v.shape), p.cu_seqlens is not None
+    r = Request(out, pool=pool, slots=slots, first_slot=1, skips_padding=True, spare_tokens=spare)
+    if isinstance(slots, Tensor) and slots.ndim == 2:
+        check_tensor("ssm_state_indices", slots, "N, tokens", (p.sequences, None), INDICES, device)
+        if resume is not None:
+            check_per_sequence("num_accepted_tokens", resume, p)
+        r = r._replace(resume=resume) if resume is not None else r._replace(slots=slots[:, 0])
+        if in_place:
+            longest = bounded_length("ssm_state_indices", slots.shape[1], p, None)
+            r = r._replace(rows=slots, longest=longest)
+    elif resume is not None:
+        raise fail("num_accepted_tokens", "None unless ssm_state_indices is [N, tokens]", "a value")
+    elif slots is not None or in_place:
+        check_per_sequence("ssm_state_indices", slots, p)
+        r = r._replace(writes_back=in_place)
+    if in_place:
+        serve(p, r)
+        return out, pool
+
+    starts = (
+        p.cu_seqlens[:-1]
+        if p.cu_seqlens is not None
+        else torch.arange(batch, device=device) * tokens
+    )
+    if slots is None:  # a sequence's state is then the one at the index of its first token
+        r = r._replace(slots=starts, first_slot=0)
+    states = pool.new_zeros(batch * tokens, *pool.shape[1:])
+    rows = starts[:, None] + torch.arange(tokens, device=device)
+    serve(p, r._replace(snapshots=states[:, None], rows=rows))
+    return out, states
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    inplace_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Decode from the pool `initial_state`. Padding gives zeros.
+
+    `ssm_state_indices` is `[N]`, or `[N, tokens]` with a slot for each draft token's state. A
+    sequence then resumes from column `num_accepted_tokens[n] - 1`. Returns o and the pool or,
+    without `inplace_final_state`, o and each token's state.
+    """
+    p = checked_problem(
+        *(q, k, v, g, beta, scale, None, use_qk_l2norm_in_kernel),
+        cu_seqlens=cu_seqlens,
+        state_v_first=True,
+        recurrent=True,
+    )
+    return _step(
+        p, initial_state, bool(inplace_final_state), ssm_state_indices, num_accepted_tokens
+    )
+
+
+def fused_sigmoid_gating_delta_rule_update(
+    A_log: Tensor,
+    a: Tensor,
+    b: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    inplace_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    is_kda: bool = False,
+    beta_scale: float = 1.0,
+    *,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`fused_recurrent_gated_delta_rule` from the raw gate `a` and beta `b`."""
+    check_softplus("beta", beta, "threshold", threshold)
+    if beta_scale not in (1, 2):
+        raise fail("beta_scale", "1 or 2, as fastweight supports no other", beta_scale)
+    p = gated_problem(
+        *((q, k, v), (a, b, A_log, dt_bias), scale, use_qk_l2norm_in_kernel, cu_seqlens),
+        per_channel=is_kda,
+        doubled=beta_scale == 2,
+    )
+    return _step(
+        p, initial_state, bool(inplace_final_state), ssm_state_indices, num_accepted_tokens
+    )
+
+
+def fused_recurrent_gated_delta_rule_packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Decode one token for each row of `mixed_qkv`. Returns `out` and the pool `initial_state`."""
+    return packed_decode(
+        *(mixed_qkv, (a, b, A_log, dt_bias), scale, initial_state, out, ssm_state_indices),
+        use_qk_l2norm_in_kernel,
+        first_slot=1,
+    )

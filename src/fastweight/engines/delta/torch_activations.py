@@ -1,0 +1,51 @@
+"""The activations of gates, beta and norms in PyTorch, and their gradients."""
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.delta.problem import Problem
+from fastweight.runtime.constants import GATE_FLOOR, NORM_EPSILON
+
+
+class Activations:
+    """A problem's log gates and beta, in the working dtype. Gates may be per key channel."""
+
+    def __init__(self, p: Problem) -> None:
+        self._p, dtype = p, p.state_dtype
+        gate = self._raw = p.g.to(dtype)
+        if p.A_log is not None:
+            if p.dt_bias is not None:
+                self._raw = gate + p.dt_bias.to(dtype).reshape(gate.shape[2:])
+            self._rate = -p.A_log.to(dtype).exp().view(-1, *[1] * (gate.ndim - 3))
+            gate = self._rate * torch.nn.functional.softplus(self._raw, threshold=40)
+        floor = GATE_FLOOR * (8 if dtype == torch.float64 else 1)  # where exp gives 0
+        self._resets, self.gate = gate < floor, gate.clamp(min=floor)
+        self.beta = p.beta.to(dtype)
+        if p.beta_ceiling is not None:
+            self.beta = self.beta.sigmoid() * p.beta_ceiling
+
+    def gradients(
+        self, dg: Tensor, d_beta: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Those of g, beta, `A_log` and `dt_bias`. It overwrites those of the activated values."""
+        p, d_A_log, d_dt_bias = self._p, None, None
+        dg.masked_fill_(self._resets, 0)
+        if p.A_log is not None:
+            d_A_log = (dg * self.gate).sum((0, 1, *range(3, dg.ndim))).to(p.A_log.dtype)
+            dg *= self._rate * self._raw.sigmoid()
+            if p.dt_bias is not None:
+                d_dt_bias = dg.sum((0, 1)).flatten().to(p.dt_bias.dtype)
+        if p.beta_ceiling is not None:
+            d_beta *= self.beta * (-p.beta.to(p.state_dtype)).sigmoid()
+        return dg.to(p.g.dtype), d_beta.to(p.beta.dtype), d_A_log, d_dt_bias
+
+
+def norm_factor(x: Tensor) -> Tensor:
+    return (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+
+
+def norm_backward(x: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient of `x` from that of its unit rows."""
+    factor = norm_factor(x)
+    unit = x * factor
+    return (gradient - unit * (unit * gradient).sum(-1, keepdim=True)) * factor

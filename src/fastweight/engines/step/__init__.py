@@ -1,0 +1,1 @@
+"""The gated delta rule a token at a time: decoding, state pools and draft trees."""

@@ -1,0 +1,74 @@
+"""Tile sizes for the step kernels: a pure function of the layer, the request and the target."""
+
+from dataclasses import dataclass, replace
+
+from fastweight.runtime.device import Target
+from fastweight.runtime.launch import Variant
+
+TREE_SIZES = 16, 32, 64  # the variants of `verify_tree`
+# Those of `walk_tokens`: for one token of a few sequences, of many, and for several tokens.
+FEW, MANY, SEVERAL = range(3)
+
+# Value channels and warps at K = 128, measured on an H200. Where values are innermost, bandwidth
+# needs wide blocks, which leave too few programs for a few sequences.
+_KEYS_INNERMOST = (8, 1), (8, 1), (16, 1)
+_VALUES_INNERMOST = (16, 1), (64, 4), (32, 1)
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernels are specialised on, beside their arguments' types."""
+
+    value_heads: int
+    group: int  # value heads per key head
+    key_dim: int
+    value_dim: int
+    key_block: int  # a tile's width, which covers all key channels
+    normalize: bool
+    beta_ceiling: int | None
+    channel_gate: bool
+    channel_beta: bool
+    split_gate: bool  # keep a weak decay in two floats
+    starts_early: bool  # launch while the kernel before it still runs
+
+    # As in a request.
+    writes_back: bool
+    first_slot: int
+    first_row: int
+    skips_padding: bool
+    spare_tokens: bool
+    row_per_token: bool
+
+    forks: bool = False
+    value_block: int = 0
+    line: int = 0  # key channels that are neighbours in a block of the state
+    tokens: int = 0  # of a tree, at most
+
+
+def tile_width(channels: int) -> int:
+    return max(32, 1 << (channels - 1).bit_length())
+
+
+def walk_variants(c: Config, keys_innermost: bool) -> tuple[Variant, ...]:
+    line = 32 if keys_innermost else c.key_block
+    variants = []
+    for channels, warps in _KEYS_INNERMOST if keys_innermost else _VALUES_INNERMOST:
+        block = min(channels * 128 // max(c.key_block, 128), tile_width(c.value_dim))
+        variants.append(
+            Variant(replace(c, value_block=block, line=line), warps, None, c.starts_early)
+        )
+    return tuple(variants)
+
+
+def verify_variants(c: Config) -> tuple[Variant, ...]:
+    """Two warps keep clear of Hopper's products of four, which can fault on narrow tiles."""
+    return tuple(
+        Variant(replace(c, tokens=size, value_block=32), 2, None, c.starts_early)
+        for size in TREE_SIZES
+    )
+
+
+def can_verify(c: Config, target: Target) -> bool:
+    """Whether `verify_tree` serves a layer. Its products are too coarse for fp32 inputs."""
+    plain = not (c.channel_gate or c.channel_beta or c.split_gate)
+    return plain and c.key_block <= 128 and target.vendor == "cuda"

@@ -1,0 +1,135 @@
+"""One token's step, on a block of the state in registers.
+
+The block is `[values, K / line, line]`. Where keys are innermost, lines of 32 put a row into 8
+threads rather than 32, so its sums take few shuffles. Otherwise a line is a whole row.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.step.kernels.places import Place
+from fastweight.runtime.constants import NORM_EPSILON
+from fastweight.tiles.decay import decayed
+from fastweight.tiles.gates import Gates, activate_beta, activate_gate
+from fastweight.tiles.pools import Pool, state_addresses
+from fastweight.tiles.scalars import Scalars, load_scalars
+from fastweight.tiles.strided import Strided, row_address
+
+_EPSILON = tl.constexpr(NORM_EPSILON)
+
+
+@triton.jit
+def _channels(place: Place, C: tl.constexpr) -> tl.tensor:
+    """The program's value channels."""
+    return place.column + tl.arange(0, C.value_block)
+
+
+@triton.jit
+def _by_key(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return x.reshape(C.key_block // C.line, C.line)[None, :, :]
+
+
+@triton.jit
+def _by_value(x: tl.tensor) -> tl.tensor:
+    return x[:, None, None]
+
+
+@triton.jit
+def locate_state(pool: Pool, row: tl.tensor, step: tl.tensor, place: Place, C: tl.constexpr):
+    """The block's addresses in one state, and which of them exist."""
+    lines = tl.arange(0, C.key_block // C.line)[None, :, None]
+    keys = C.line * lines + tl.arange(0, C.line)[None, None, :]
+    values = _by_value(_channels(place, C))
+    inside = (keys < C.key_dim) & _exists(values, C)
+    return state_addresses(pool, row, step, place.head, keys, values), inside
+
+
+@triton.jit
+def _exists(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return (values < C.value_dim) | (C.value_dim % C.value_block == 0)
+
+
+@triton.jit
+def locate_values(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr):
+    first = row_address(x, place.span.batch, place.span.start + token, place.head)
+    channels = _channels(place, C)
+    return first + channels, _exists(channels, C)
+
+
+@triton.jit
+def load_row(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A query or key."""
+    first = row_address(x, place.span.batch, place.span.start + token, place.head // C.group)
+    channels = tl.arange(0, C.key_block)
+    return tl.load(first + channels, channels < C.key_dim, 0.0)
+
+
+@triton.jit
+def _with_norm(row: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    row, factor = row.to(tl.float32), 1.0
+    if C.normalize:
+        factor = tl.rsqrt(tl.sum(row * row) + _EPSILON)
+    return _by_key(row, C), factor
+
+
+@triton.jit
+def _per_channel(x: Scalars, channels: tl.tensor) -> Scalars:
+    return Scalars(x.data + channels, x.batch, x.token, x.head)
+
+
+@triton.jit
+def _gate(gates: Gates, place: Place, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.channel_gate:
+        channels = tl.minimum(tl.arange(0, C.key_block), C.key_dim - 1)
+        stored = load_scalars(_per_channel(gates.g, channels), place.span, place.head, token, True)
+        if gates.dt_bias is not None:
+            bias = tl.load(gates.dt_bias + place.head * C.key_dim + channels)
+            stored = stored.to(tl.float32) + bias.to(tl.float32)
+        unbiased = Gates(gates.g, gates.beta, gates.A_log, None)
+        gate = _by_key(activate_gate(unbiased, stored, place.head, True)[0], C)
+    else:
+        stored = load_scalars(gates.g, place.span, place.head, token, True)
+        gate = activate_gate(gates, stored, place.head, True)[0]
+    return gate
+
+
+@triton.jit
+def _beta(gates: Gates, place: Place, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.channel_beta:
+        source = _per_channel(gates.beta, tl.minimum(_channels(place, C), C.value_dim - 1))
+    else:
+        source = gates.beta
+    stored = load_scalars(source, place.span, place.head, token, True)
+    return activate_beta(stored, C.beta_ceiling)[0]
+
+
+@triton.jit
+def _read(state: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(state * row, 1), 1)
+
+
+@triton.jit
+def take_step(
+    state: tl.tensor,
+    k: Strided,
+    v: Strided,
+    gates: Gates,
+    place: Place,
+    token: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    address, inside = locate_values(v, place, token, C)
+    value = tl.load(address, inside, 0.0).to(tl.float32)
+    key = load_row(k, place, token, C)
+    gate, beta = _gate(gates, place, token, C), _beta(gates, place, token, C)
+    key, norm = _with_norm(key, C)
+    state = decayed(state, gate, C.split_gate)
+    update = (value - _read(state, key) * norm) * (beta * norm)
+    return state + _by_value(update) * key
+
+
+@triton.jit
+def output_of(state: tl.tensor, query: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Without the scale."""
+    query, norm = _with_norm(query, C)
+    return _read(state, query) * norm

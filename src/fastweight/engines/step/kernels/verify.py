@@ -1,0 +1,70 @@
+"""The kernel that finds a draft tree's outputs from one read of the state.
+
+These are the chunk equations, with a token's ancestors in place of the tokens before it. With
+`W = P B`, the outputs are `(read ⊙ Q - W (read ⊙ K)) S + W V`, so S meets a single product.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.step.kernels.places import find_place
+from fastweight.tiles.decay import RunningSum, decay_between, decay_from_start, path_sum
+from fastweight.tiles.gates import Gates, load_beta, load_gate
+from fastweight.tiles.inverse import invert_unit_lower, split_lower
+from fastweight.tiles.matmul import matmul, tf32_matmul
+from fastweight.tiles.norms import norm_factor
+from fastweight.tiles.pools import Indices, Pool, state_addresses
+from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.strided import Strided
+from fastweight.tiles.trees import ancestry
+from fastweight.tiles.windows import load_tile, store_tile, token_window
+
+
+@triton.jit
+def verify_tree(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    gates: Gates,
+    sequences: Sequences,
+    scale: float,
+    out: Strided,
+    pool: Pool,
+    slots: Indices,
+    parents: Indices | None,
+    C: tl.constexpr,
+) -> None:
+    """One program per sequence and head."""
+    sequence, head, _, span, slot, is_real = find_place(
+        sequences, pool, slots, None, C.value_dim, C
+    )
+    token, keys = tl.arange(0, C.tokens), tl.arange(0, C.key_block)[:, None]
+    query = load_tile(
+        token_window(q, span, head // C.group, C.key_dim, C.tokens, C.key_block), 0, 0
+    )
+    key = load_tile(token_window(k, span, head // C.group, C.key_dim, C.tokens, C.key_block), 0, 0)
+    gate = load_gate(gates, span, head, token)[0]
+    beta = load_beta(gates, span, head, token, C.beta_ceiling)[0]
+    related = ancestry(parents, sequence, C.tokens)
+
+    total = path_sum(gate, related)
+    later = RunningSum(total.coarse[:, None], total.fine[:, None])
+    decay = decay_between(later, RunningSum(total.coarse[None, :], total.fine[None, :]), True)
+    query_norm = norm_factor(query, C.normalize)[:, None] * scale
+    key_norm = norm_factor(key, C.normalize)
+    reach = tl.where(related, decay * (beta * key_norm)[None, :], 0.0)
+    system = matmul(key, key.T) * reach * key_norm[:, None]
+    inverse = invert_unit_lower(split_lower(system, tl.float16))
+    mixing = matmul(matmul(query, key.T) * reach * query_norm, inverse.to(tl.float32))
+    read = decay_from_start(total, True)
+    reader = query.to(tl.float32) * (read[:, None] * query_norm)
+    reader = tf32_matmul(mixing * (read * -key_norm)[None, :], key, reader)
+
+    values = token_window(v, span, head, C.value_dim, C.tokens, C.value_block)
+    outputs = token_window(out, span, head, C.value_dim, C.tokens, C.value_block)
+    for first in tl.range(0, C.value_dim, C.value_block, num_stages=2):
+        columns = first + tl.arange(0, C.value_block)[None, :]
+        inside = (keys < C.key_dim) & (columns < C.value_dim) & is_real
+        state = tl.load(state_addresses(pool, slot, 0, head, keys, columns), inside, 0.0)
+        output = tf32_matmul(reader, state, tf32_matmul(mixing, load_tile(values, 0, first)))
+        store_tile(outputs, 0, first, output)

@@ -1,0 +1,153 @@
+"""The kernel that steps through tokens in fp32. It serves every kind of request.
+
+It holds one state. In a tree that is a leaf's parent, from which all its leaves follow. For a leaf
+that does not descend from it, the kernel starts from the pool again, which the cache still holds.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.step.kernels.places import Place, find_place
+from fastweight.engines.step.kernels.token import (
+    load_row,
+    locate_state,
+    locate_values,
+    output_of,
+    take_step,
+)
+from fastweight.engines.step.request import MAX_TREE
+from fastweight.tiles.gates import Gates
+from fastweight.tiles.integers import reveal
+from fastweight.tiles.pools import Indices, Pool, load_index
+from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.strided import Strided
+from fastweight.tiles.trees import is_on, path_to
+
+_MAX_TREE = tl.constexpr(MAX_TREE)
+
+
+@triton.jit
+def _first_state(pool: Pool | None, place: Place, C: tl.constexpr) -> tl.tensor:
+    if pool is None:
+        state = tl.zeros([C.value_block, C.key_block // C.line, C.line], tl.float32)
+    else:
+        address, inside = locate_state(pool, place.slot, 0, place, C)
+        state = tl.load(address, inside & place.is_real, 0.0).to(tl.float32)
+    return state
+
+
+@triton.jit
+def _keep_last_state(
+    state: tl.tensor, pool: Pool | None, final: Pool | None, place: Place, C: tl.constexpr
+) -> None:
+    if C.writes_back:
+        address, inside = locate_state(pool, place.slot, 0, place, C)
+        tl.store(address, state, inside & place.is_real)
+    if final is not None:
+        cells, exist = locate_state(final, place.sequence, 0, place, C)
+        tl.store(cells, state, exist)
+
+
+@triton.jit
+def _report(
+    state: tl.tensor,
+    query: tl.tensor,
+    scale: tl.tensor,
+    out: Strided | None,
+    snapshots: Pool | None,
+    rows: Indices | None,
+    place: Place,
+    token: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Write a token's snapshot and output."""
+    counts = place.is_real | (not C.skips_padding)
+    if snapshots is not None:
+        row = load_index(rows, place.sequence, token if C.row_per_token else 0)
+        step = 0 if C.row_per_token else token
+        wanted = (row >= C.first_row) & (row < reveal(snapshots.rows))
+        wanted &= counts & (step < reveal(snapshots.steps))
+        cells, inside = locate_state(snapshots, row, step, place, C)
+        tl.store(cells, state, inside & wanted, eviction_policy="evict_first")
+    if out is not None:
+        address, exists = locate_values(out, place, token, C)
+        tl.store(address, tl.where(counts, output_of(state, query, C) * scale, 0.0), exists)
+
+
+@triton.jit
+def _query(q: Strided, out: Strided | None, place: Place, token: tl.tensor, C: tl.constexpr):
+    return 0 if out is None else load_row(q, place, token, C)
+
+
+@triton.jit
+def walk_tokens(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    gates: Gates,
+    sequences: Sequences,
+    scale: float,
+    out: Strided | None,
+    final: Pool | None,
+    pool: Pool | None,
+    snapshots: Pool | None,
+    slots: Indices | None,
+    resume: Indices | None,
+    rows: Indices | None,
+    parents: Indices | None,
+    accepted: Indices | None,
+    C: tl.constexpr,
+) -> None:
+    """One program per sequence, head and block of value channels."""
+    place = find_place(sequences, pool, slots, resume, C.value_block, C)
+    length = place.span.length
+    if parents is not None:
+        length = tl.minimum(length, _MAX_TREE)
+    if accepted is not None:
+        chosen = load_index(accepted, place.sequence, 0)
+        length = tl.where((chosen >= 0) & (chosen < length), chosen + 1, 0).to(tl.int32)
+    if C.spare_tokens:
+        if place.sequence == reveal(sequences.number) - 1:
+            for spare in range(length, reveal(sequences.tokens).to(tl.int32) - place.span.start):
+                blanks, exists = locate_values(out, place, spare, C)
+                tl.store(blanks, 0.0, exists)
+    if length == 0:
+        if final is not None:
+            _keep_last_state(_first_state(pool, place, C), pool, final, place, C)
+        return
+
+    state, last = _first_state(pool, place, C), length - 1
+    if parents is None:
+        for token in range(last):
+            query = _query(q, out, place, token, C)
+            state = take_step(state, k, v, gates, place, token, C)
+            _report(state, query, scale, out, snapshots, rows, place, token, C)
+        query = _query(q, out, place, last, C)
+        state = take_step(state, k, v, gates, place, last, C)
+        _keep_last_state(state, pool, final, place, C)
+        _report(state, query, scale, out, snapshots, rows, place, last, C)
+    else:
+        # Going backwards, a token that no walk has reached is a leaf. The last one comes last, as
+        # its state replaces the pool's.
+        last_path, reached = path_to(parents, place.sequence, last), tl.cast(0, tl.int64)
+        held = -1
+        for left in range(0 if out is None and snapshots is None else last, -1, -1):
+            leaf = tl.where(left == 0, last, left - 1)
+            if (left == 0) | ~is_on(reached | last_path, leaf):
+                path = path_to(parents, place.sequence, leaf)
+                if (held >= 0) & ~is_on(path, tl.maximum(held, 0)):
+                    state, held = _first_state(pool, place, C), -1
+                for token in range(held + 1, leaf):
+                    if is_on(path, token):
+                        state, held = take_step(state, k, v, gates, place, token, C), token
+                        if not is_on(reached, token):
+                            asked = _query(q, out, place, token, C)
+                            _report(state, asked, scale, out, snapshots, rows, place, token, C)
+                query = _query(q, out, place, leaf, C)
+                tip = take_step(state, k, v, gates, place, leaf, C)
+                if left == 0:
+                    _keep_last_state(tip, pool, final, place, C)
+                _report(tip, query, scale, out, snapshots, rows, place, leaf, C)
+                reached |= path
+                if not C.forks:
+                    state, held = tip, leaf

@@ -1,0 +1,72 @@
+"""A problem as a flat list of tokens, and one token's step, in PyTorch."""
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.delta.problem import Problem
+from fastweight.engines.delta.torch_activations import Activations, norm_factor
+
+
+def read_state(state: Tensor, x: Tensor) -> Tensor:
+    """`Sᵀ x`. A matrix product would follow the tf32 setting, and its bits the batch size."""
+    return (state * x[..., None]).sum(-2)
+
+
+class Tokens:
+    """Tensors are `[B * T, Hv, channels or 1]`, activated and in the working dtype.
+
+    `groups` lists tokens that can step together, each after the tokens before it in its sequence.
+    """
+
+    def __init__(self, p: Problem) -> None:
+        self.p, self.activations = p, Activations(p)
+        batch, length, heads, _ = p.v.shape
+        q, k, v = (x.to(p.state_dtype) for x in (p.q, p.k, p.v))
+        if p.normalize:
+            q, k = q * norm_factor(q), k * norm_factor(k)
+        q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q * p.query_scale, k))
+        self.q, self.k, self.v, gate, self.beta = (
+            (x if x.ndim == 4 else x[..., None]).flatten(0, 1)
+            for x in (q, k, v, self.activations.gate, self.activations.beta)
+        )
+        # The decay as a sum of two floats. A weak one, rounded, would be as wrong at every token.
+        weak = gate > -0.5
+        self.decay = torch.where(weak, 1.0, gate.exp()), torch.where(weak, gate.expm1(), 0.0)
+
+        index = torch.arange(batch * length, device=v.device)
+        offsets = torch.arange(batch + 1, device=v.device) * length
+        if p.cu_seqlens is not None:
+            offsets = p.cu_seqlens.long().clamp(0, length).cummax(0).values
+        self.starts, self.lengths = offsets[:-1], offsets.diff()
+        owners = torch.searchsorted(offsets, index, right=True) - 1
+        self.covered = (owners >= 0) & (owners < p.sequences)
+        self.owners = owners.where(self.covered, p.sequences)  # one more, for all other tokens
+        self.positions = index - offsets[self.owners]
+        if p.cu_seqlens is None:
+            self.groups = list(index.view(batch, length).T)
+        elif v.is_cpu:
+            ranks = self.positions.abs()
+            self.groups = list(ranks.argsort(stable=True).split(ranks.bincount().tolist()))
+        else:  # the lengths stay on the device
+            self.groups = list(index[:, None])
+
+    def decayed(self, state: Tensor, tokens: Tensor) -> Tensor:
+        coarse, fine = (part[tokens][..., None] for part in self.decay)
+        return torch.addcmul(state * coarse, state, fine)
+
+    def errors(self, decayed: Tensor, tokens: Tensor) -> Tensor:
+        return self.v[tokens] - read_state(decayed, self.k[tokens])
+
+    def written(self, decayed: Tensor, errors: Tensor, tokens: Tensor) -> Tensor:
+        update = self.beta[tokens] * errors
+        return decayed + self.k[tokens][..., None] * update[..., None, :]
+
+    def step(self, state: Tensor, tokens: Tensor) -> Tensor:
+        decayed = self.decayed(state, tokens)
+        return self.written(decayed, self.errors(decayed, tokens), tokens)
+
+    def new_states(self, count: int) -> Tensor:
+        return self.v.new_zeros(count, *self.k.shape[1:], self.v.shape[2])
+
+    def user_layout(self, states: Tensor) -> Tensor:
+        return states.mT if self.p.state_v_first else states
