@@ -2,8 +2,9 @@
 
     python tests/offline.py sm_90 '{"key_dim": 256, "dtype": "fp16"}' ...
 
-Each argument after the target holds fields of a benchmark case, and perhaps `"backend": "hopper"`.
-The back end runs as it would on the GPU, with CPU tensors, and only its launches are replaced.
+Each argument after the target holds fields of a benchmark case, and perhaps `"backend": "hopper"`,
+or a serving `"task"`. The back end runs as it would on the GPU, with CPU tensors, and only its
+launches are replaced.
 """
 
 import json
@@ -19,9 +20,12 @@ from triton.backends.compiler import GPUTarget
 
 from fastweight.bench.accuracy import differentiable, random_cotangents
 from fastweight.bench.cases import Case
+from fastweight.bench.serving import ServingCase, serve
 from fastweight.engines.delta import triton_backend, triton_plan
 from fastweight.engines.delta.hopper import backend as hopper_backend
 from fastweight.engines.delta.problem import Problem
+from fastweight.engines.step import operator as step_operator
+from fastweight.engines.step import plan as step_plan
 from fastweight.runtime import launch
 from fastweight.runtime.device import TARGETS
 
@@ -77,11 +81,25 @@ def races_with_prefetch(compiled):
     return any(re.search(r"local_load.*memdesc<\d+x\d+x", body) for body in unfinished)
 
 
+def train(backend, case):
+    arguments = case.arguments("cpu")
+    problem = Problem(
+        **differentiable(arguments),
+        cu_seqlens=arguments.get("cu_seqlens"),
+        normalize=case.fused,
+        beta_ceiling=1 if case.fused else None,
+        state_v_first=case.state_v_first,
+    )
+    backend.forward(problem, True)
+    backend.backward(problem, *random_cotangents(arguments).values())
+
+
 def main(name, *cases):
     target, used = TARGETS[name], {}
     triton.runtime.driver.set_active(Driver(target))
-    triton_plan.target_of = lambda device: target
-    triton_plan.multiprocessors_of = lambda device: 132
+    for plan in triton_plan, step_plan:
+        plan.target_of, plan.multiprocessors_of = lambda device: target, lambda device: 132
+    step_operator.choose_backend = lambda *_: "triton"
     launcher_call = launch.Launcher.__call__
 
     def checked_call(launcher, grid, arguments, variant=0):
@@ -95,18 +113,12 @@ def main(name, *cases):
     report = []
     for fields in map(json.loads, cases):
         known, hopper = set(used), fields.pop("backend", None) == "hopper"
-        backend = hopper_backend if hopper else triton_backend
+        task = fields.pop("task", None)
         case = Case(**{"lengths": (70, 70), "key_heads": 1, "value_heads": 2} | fields)
-        arguments = case.arguments("cpu")
-        problem = Problem(
-            **differentiable(arguments),
-            cu_seqlens=arguments.get("cu_seqlens"),
-            normalize=case.fused,
-            beta_ceiling=1 if case.fused else None,
-            state_v_first=case.state_v_first,
-        )
-        backend.forward(problem, True)
-        backend.backward(problem, *random_cotangents(arguments).values())
+        if task:
+            serve(task, ServingCase(task, case, len(case.lengths)).arguments("cpu"))
+        else:
+            train(hopper_backend if hopper else triton_backend, case)
         for kernel in (kernel for key, kernel in used.items() if key not in known):
             registers, spills = registers_and_spills(kernel)
             entry = {"case": str(case), "kernel": kernel.name, "shared": kernel.metadata.shared}

@@ -10,11 +10,13 @@ import sys
 
 import torch
 from helpers import HAS_HOPPER, make, run
+from pools import assert_commit, assert_update, assert_verify, make_update
 
 from fastweight import use_backend
 
 # Ragged; long enough to be split in time; and many enough for the wide scan.
 RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
+DRAFTS = [(1, 1), (1,) * 140, (0, 5, 3), (19, 2), (37, 1)]  # one for each variant
 LAYERS = [
     ("triton", {}, [RAGGED, LONG, MANY]),
     ("triton", {"dims": (96, 192)}, [RAGGED, LONG]),
@@ -28,7 +30,20 @@ LAYERS = [
     ("triton", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED]),
     ("hopper", {}, [RAGGED, LONG, MANY]),
     ("hopper", {"fused": True, "state_v_first": True}, [RAGGED, LONG, MANY]),
+    ("serving", {"dims": (100, 100)}, DRAFTS),
+    ("serving", {"dims": (128, 128), "fused": True, "state_v_first": True}, DRAFTS),
 ]
+
+
+def serve(lengths, layer):
+    """Chains and trees, with a slot and a row of padding."""
+    places = [*range(len(lengths) - 1), -1]
+    for tree in False, True:
+        assert_update(make_update(lengths, places, places, tree, **layer))
+    drafts = make_update(lengths, places, tree=True, **layer)
+    assert_verify(drafts)
+    assert_commit(drafts, [length - 1 for length in lengths])
+
 
 if __name__ == "__main__":
     for index in map(int, sys.argv[1:] or range(len(LAYERS))):
@@ -36,7 +51,10 @@ if __name__ == "__main__":
         if backend == "hopper" and not HAS_HOPPER:
             continue
         for lengths in batches:
-            with use_backend(backend):
-                results = run(make(lengths, **layer))
-            assert all(torch.isfinite(x).all() for x in results.values())
+            if backend == "serving":
+                serve(lengths, layer)
+            else:
+                with use_backend(backend):
+                    results = run(make(lengths, **layer))
+                assert all(torch.isfinite(x).all() for x in results.values())
             print("ran", backend, layer, f"{len(lengths)} sequences", flush=True)

@@ -69,6 +69,18 @@ def test_no_recompile_for_a_new_length_or_batch(layer):
     assert len({entry["case"] for entry in report}) == 1
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_serving_kernels_fit_and_compile_once(target):
+    layer = {"task": "verify and commit", "fused": True, "packed": False}
+    batches = [[4] * 2, [1], [16] * 16, [17] * 3, [64], [1] * 200]
+    report = compile_offline(target, [layer | {"lengths": lengths} for lengths in batches])
+    expected = {"walk_tokens"} | ({"verify_tree"} if TARGETS[target].vendor == "cuda" else set())
+    assert {entry["kernel"] for entry in report} == expected
+    assert len({entry["case"] for entry in report}) == 1
+    assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
+    assert not [entry for entry in report if entry["races"]]
+
+
 def test_a_compile_that_fails_on_a_thread_is_tried_again():
     script = f"""
 import sys, threading, triton.compiler

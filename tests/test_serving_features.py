@@ -127,7 +127,7 @@ def test_no_recompile(triton_backend, monkeypatch, packed):
         triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"])
     )
     for length in 1, 2, 4, 15, 16, 17, 32, 33, 64, 70:
-        for number in 1, 2, 3, 16, 150:
+        for number in 1, 2, 3, 16, 140:
             everything(number, length)
     assert compiled == []
 

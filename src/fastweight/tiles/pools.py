@@ -1,7 +1,7 @@
 """Tables of states and of indices into them, with any strides, as kernel arguments."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -37,7 +37,7 @@ class Indices(NamedTuple):
     column: int
 
 
-def pool_fields(x: Metadata, v_first: bool) -> tuple[object, ...]:
+def pool_fields(x: Metadata, v_first: bool) -> tuple[Any, ...]:
     """The fields of a `Pool` after its data, which may lack the axis of steps."""
     shape, strides = x.shape, x.strides
     if len(shape) == 4:

@@ -39,7 +39,6 @@ class Config:
     spare_tokens: bool
     row_per_token: bool
 
-    forks: bool = False
     value_block: int = 0
     line: int = 0  # key channels that are neighbours in a block of the state
     tokens: int = 0  # of a tree, at most
@@ -60,12 +59,15 @@ def walk_variants(c: Config, keys_innermost: bool) -> tuple[Variant, ...]:
     return tuple(variants)
 
 
+def _verify_variant(c: Config, tokens: int) -> Variant:
+    """64 tokens take four warps, whose products on Hopper can fault on tiles narrower than 64."""
+    warps, width = (2, 32) if tokens < 64 else (4, 64)
+    sized = replace(c, tokens=tokens, value_block=width, key_block=max(c.key_block, width))
+    return Variant(sized, warps, None, c.starts_early)
+
+
 def verify_variants(c: Config) -> tuple[Variant, ...]:
-    """Two warps keep clear of Hopper's products of four, which can fault on narrow tiles."""
-    return tuple(
-        Variant(replace(c, tokens=size, value_block=32), 2, None, c.starts_early)
-        for size in TREE_SIZES
-    )
+    return tuple(_verify_variant(c, tokens) for tokens in TREE_SIZES)
 
 
 def can_verify(c: Config, target: Target) -> bool:

@@ -24,6 +24,7 @@ _REQUEST = (
     "bool writes_back, int first_slot, bool skips_padding, bool spare_tokens"
 )
 _FIELDS = len(Problem._fields)
+_share_memory: Any = vars(torch._C)["_is_alias_of"]
 
 
 @functools.cache
@@ -42,12 +43,12 @@ def _run(p: Problem, r: Request, forced: str | None) -> None:
     if r.parents is not None and min(p.q.shape[1], r.longest or 0) > MAX_TREE:
         backend = "torch"
     # A kernel may read a token after it has written another program's or leaf's output.
-    shared = r.out is not None and any(torch._C._is_alias_of(r.out, x) for x in p[:5])
-    own = r._replace(out=p.v.new_empty(p.v.shape)) if shared else r
+    shared = r.out is not None and any(_share_memory(r.out, x) for x in p[:5])
+    out = p.v.new_empty(p.v.shape) if shared else r.out
     with working_context(backend, p.q.device):
-        _module(backend).serve(p.with_invariance(), own)
-    if r.out is not None and own.out is not r.out:
-        r.out.copy_(own.out)
+        _module(backend).serve(p.with_invariance(), r._replace(out=out) if shared else r)
+    if shared and r.out is not None and out is not None:
+        r.out.copy_(out)
 
 
 def _mutate(*arguments: Any) -> None:

@@ -74,12 +74,23 @@ class StepPlan:
 
         target, rows = target_of(device), indices[2]
         c = Config(
-            *(heads, heads // key_heads, key_dim, value_dim, tile_width(key_dim)),
-            *(settings.normalize, settings.beta_ceiling, len(g.shape) == 4, len(beta.shape) == 4),
-            v.dtype == torch.float32,
-            target.vendor == "cuda" and int(target.arch) >= 90 and not interpreting(),
-            *settings[4:],
-            bool(rows) and len(rows.shape) == 2,
+            value_heads=heads,
+            group=heads // key_heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            key_block=tile_width(key_dim),
+            normalize=settings.normalize,
+            beta_ceiling=settings.beta_ceiling,
+            channel_gate=len(g.shape) == 4,
+            channel_beta=len(beta.shape) == 4,
+            split_gate=v.dtype == torch.float32,
+            starts_early=target.vendor == "cuda" and int(target.arch) >= 90 and not interpreting(),
+            writes_back=settings.writes_back,
+            first_slot=settings.first_slot,
+            first_row=settings.first_row,
+            skips_padding=settings.skips_padding,
+            spare_tokens=settings.spare_tokens,
+            row_per_token=bool(rows) and len(rows.shape) == 2,
         )
         constants = tuple(x and tuple(y.value for y in x[-3:]) for x in self.pools)
         specialisation = (
@@ -89,7 +100,8 @@ class StepPlan:
         )
         walks = walk_variants(c, next((x[1] == 1 for x in constants if x), True))
         launchers = [_launcher(device, walk_tokens, walks, specialisation)]
-        if pool and out and not (final or snapshots or any(settings[4:])) and can_verify(c, target):
+        more = final or snapshots or c.writes_back or c.skips_padding or c.spare_tokens
+        if pool and out and not more and can_verify(c, target):
             launchers.append(_launcher(device, verify_tree, verify_variants(c), specialisation))
         self.launchers = launchers  # a later length may need either
 

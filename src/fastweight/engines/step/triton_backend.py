@@ -23,12 +23,11 @@ def serve(p: Problem, r: Request) -> None:
     pools = r.final, r.pool, r.token_states
     indices = r.slots, r.resume, r.rows, r.parents, r.accepted
     offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    settings = p.normalize, p.beta_ceiling, p.state_v_first, bool(p.batch_invariant)
-    flags = r.writes_back, r.first_slot, r.first_row, r.skips_padding, r.spare_tokens
-    facts, others = (
-        (p.v.device, Settings(*settings, *flags), r.longest),
-        (offsets, *pools, *indices),
-    )
+    settings = Settings(
+        p.normalize, p.beta_ceiling, p.state_v_first, bool(p.batch_invariant),
+        r.writes_back, r.first_slot, r.first_row, r.skips_padding, r.spare_tokens,
+    )  # fmt: skip
+    facts, others = (p.v.device, settings, r.longest), (offsets, *pools, *indices)
     plan = plan_for(*facts, metadata_key(given + others))
     if plan.copies:
         given = tuple(x.contiguous() if n in plan.copies else x for n, x in enumerate(given))

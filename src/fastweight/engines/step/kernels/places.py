@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.pools import Indices, Pool, load_index
@@ -32,8 +31,8 @@ def find_place(
     """For programs of `WIDTH` value channels. Until this call, the kernel before may be running."""
     BLOCKS: tl.constexpr = (C.value_dim + WIDTH - 1) // WIDTH
     if C.starts_early:
-        gdc_wait()
-        gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     pair, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * WIDTH
     sequence, head = pair // C.value_heads, pair % C.value_heads
     slot, is_real = sequence.to(tl.int64), sequence < 0

@@ -57,16 +57,11 @@ def locate_values(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr):
 
 
 @triton.jit
-def load_row(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A query or key."""
+def _load_row(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr):
+    """A query or key, and its norm factor."""
     first = row_address(x, place.span.batch, place.span.start + token, place.head // C.group)
     channels = tl.arange(0, C.key_block)
-    return tl.load(first + channels, channels < C.key_dim, 0.0)
-
-
-@triton.jit
-def _with_norm(row: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    row, factor = row.to(tl.float32), 1.0
+    row, factor = tl.load(first + channels, channels < C.key_dim, 0.0).to(tl.float32), 1.0
     if C.normalize:
         factor = tl.rsqrt(tl.sum(row * row) + _EPSILON)
     return _by_key(row, C), factor
@@ -120,16 +115,17 @@ def take_step(
 ) -> tl.tensor:
     address, inside = locate_values(v, place, token, C)
     value = tl.load(address, inside, 0.0).to(tl.float32)
-    key = load_row(k, place, token, C)
     gate, beta = _gate(gates, place, token, C), _beta(gates, place, token, C)
-    key, norm = _with_norm(key, C)
+    key, norm = _load_row(k, place, token, C)
     state = decayed(state, gate, C.split_gate)
     update = (value - _read(state, key) * norm) * (beta * norm)
     return state + _by_value(update) * key
 
 
 @triton.jit
-def output_of(state: tl.tensor, query: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def output_of(
+    state: tl.tensor, q: Strided, place: Place, token: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     """Without the scale."""
-    query, norm = _with_norm(query, C)
+    query, norm = _load_row(q, place, token, C)
     return _read(state, query) * norm

@@ -1,7 +1,6 @@
 """The kernel that steps through tokens in fp32. It serves every kind of request.
 
-It holds one state. In a tree that is a leaf's parent, from which all its leaves follow. For a leaf
-that does not descend from it, the kernel starts from the pool again, which the cache still holds.
+It holds one state. So it reaches each leaf of a tree from the root, which the cache still holds.
 """
 
 import triton
@@ -9,7 +8,6 @@ import triton.language as tl
 
 from fastweight.engines.step.kernels.places import Place, find_place
 from fastweight.engines.step.kernels.token import (
-    load_row,
     locate_state,
     locate_values,
     output_of,
@@ -37,21 +35,9 @@ def _first_state(pool: Pool | None, place: Place, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _keep_last_state(
-    state: tl.tensor, pool: Pool | None, final: Pool | None, place: Place, C: tl.constexpr
-) -> None:
-    if C.writes_back:
-        address, inside = locate_state(pool, place.slot, 0, place, C)
-        tl.store(address, state, inside & place.is_real)
-    if final is not None:
-        cells, exist = locate_state(final, place.sequence, 0, place, C)
-        tl.store(cells, state, exist)
-
-
-@triton.jit
 def _report(
     state: tl.tensor,
-    query: tl.tensor,
+    q: Strided,
     scale: tl.tensor,
     out: Strided | None,
     snapshots: Pool | None,
@@ -68,15 +54,11 @@ def _report(
         wanted = (row >= C.first_row) & (row < reveal(snapshots.rows))
         wanted &= counts & (step < reveal(snapshots.steps))
         cells, inside = locate_state(snapshots, row, step, place, C)
-        tl.store(cells, state, inside & wanted, eviction_policy="evict_first")
+        tl.store(cells, state, inside & wanted, eviction_policy="evict_first")  # the roots stay
     if out is not None:
+        output = output_of(state, q, place, token, C) * scale
         address, exists = locate_values(out, place, token, C)
-        tl.store(address, tl.where(counts, output_of(state, query, C) * scale, 0.0), exists)
-
-
-@triton.jit
-def _query(q: Strided, out: Strided | None, place: Place, token: tl.tensor, C: tl.constexpr):
-    return 0 if out is None else load_row(q, place, token, C)
+        tl.store(address, tl.where(counts, output, 0.0), exists)
 
 
 @triton.jit
@@ -111,43 +93,34 @@ def walk_tokens(
             for spare in range(length, reveal(sequences.tokens).to(tl.int32) - place.span.start):
                 blanks, exists = locate_values(out, place, spare, C)
                 tl.store(blanks, 0.0, exists)
-    if length == 0:
-        if final is not None:
-            _keep_last_state(_first_state(pool, place, C), pool, final, place, C)
-        return
+    if final is None:
+        if length == 0:
+            return
 
-    state, last = _first_state(pool, place, C), length - 1
+    state = _first_state(pool if parents is None else None, place, C)
     if parents is None:
-        for token in range(last):
-            query = _query(q, out, place, token, C)
+        for token in range(length):
             state = take_step(state, k, v, gates, place, token, C)
-            _report(state, query, scale, out, snapshots, rows, place, token, C)
-        query = _query(q, out, place, last, C)
-        state = take_step(state, k, v, gates, place, last, C)
-        _keep_last_state(state, pool, final, place, C)
-        _report(state, query, scale, out, snapshots, rows, place, last, C)
+            _report(state, q, scale, out, snapshots, rows, place, token, C)
     else:
         # Going backwards, a token that no walk has reached is a leaf. The last one comes last, as
         # its state replaces the pool's.
+        last = length - 1
         last_path, reached = path_to(parents, place.sequence, last), tl.cast(0, tl.int64)
-        held = -1
         for left in range(0 if out is None and snapshots is None else last, -1, -1):
             leaf = tl.where(left == 0, last, left - 1)
             if (left == 0) | ~is_on(reached | last_path, leaf):
-                path = path_to(parents, place.sequence, leaf)
-                if (held >= 0) & ~is_on(path, tl.maximum(held, 0)):
-                    state, held = _first_state(pool, place, C), -1
-                for token in range(held + 1, leaf):
+                state, path = _first_state(pool, place, C), path_to(parents, place.sequence, leaf)
+                for token in range(leaf + 1):
                     if is_on(path, token):
-                        state, held = take_step(state, k, v, gates, place, token, C), token
+                        state = take_step(state, k, v, gates, place, token, C)
                         if not is_on(reached, token):
-                            asked = _query(q, out, place, token, C)
-                            _report(state, asked, scale, out, snapshots, rows, place, token, C)
-                query = _query(q, out, place, leaf, C)
-                tip = take_step(state, k, v, gates, place, leaf, C)
-                if left == 0:
-                    _keep_last_state(tip, pool, final, place, C)
-                _report(tip, query, scale, out, snapshots, rows, place, leaf, C)
+                            _report(state, q, scale, out, snapshots, rows, place, token, C)
                 reached |= path
-                if not C.forks:
-                    state, held = tip, leaf
+
+    if C.writes_back:
+        address, inside = locate_state(pool, place.slot, 0, place, C)
+        tl.store(address, state, inside & place.is_real)
+    if final is not None:
+        cells, exist = locate_state(final, place.sequence, 0, place, C)
+        tl.store(cells, state, exist)
