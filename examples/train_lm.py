@@ -10,7 +10,7 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,28 +43,46 @@ class GatedDeltaNet(nn.Module):
         self.norm = nn.RMSNorm(width // heads, eps=1e-6)
         self.output = nn.Linear(width, width, bias=False)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The norms and gate activations are left to the kernels."""
+        return {
+            "use_qk_l2norm_in_kernel": True,
+            "use_gate_in_kernel": True,
+            "A_log": self.A_log,
+            "dt_bias": self.dt_bias,
+            "use_beta_sigmoid_in_kernel": True,
+        }
+
+    def projections(self, x: Tensor) -> tuple[Tensor, ...]:
+        """q, k and v before the convolution, the output's gate, and the raw g and beta."""
+        width = x.shape[-1]
+        return self.project(x).split([3 * width, width, self.heads, self.heads], -1)
+
+    def split_heads(self, mixed: Tensor) -> tuple[Tensor, ...]:
+        """q, k and v from the convolution's result."""
+        return F.silu(mixed).unflatten(-1, (3, self.heads, -1)).unbind(2)
+
+    def finish(self, o: Tensor, gate: Tensor) -> Tensor:
+        return self.output(self.norm(o.float()).flatten(2) * F.silu(gate))
+
     def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
         batch, tokens, width = x.shape
-        qkv, gate, g, beta = self.project(x).split([3 * width, width, self.heads, self.heads], -1)
+        qkv, gate, g, beta = self.projections(x)
         recent = memory.recent if memory else qkv.new_zeros(batch, CONVOLUTION - 1, 3 * width)
         history = torch.cat([recent, qkv], dim=1)
         mixed = history[:, :tokens] * self.taps[0]
         for shift in range(1, CONVOLUTION):
             mixed = mixed.addcmul(history[:, shift : shift + tokens], self.taps[shift])
-        q, k, v = F.silu(mixed).view(batch, tokens, 3, self.heads, -1).unbind(2)
+        q, k, v = self.split_heads(mixed)
         o, state = fastweight.chunk_gated_delta_rule(
             *(q, k, v, g, beta),
             initial_state=memory.state if memory else None,
             output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel=True,
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            use_beta_sigmoid_in_kernel=True,
+            **self.options,
         )
         assert state is not None
-        y = self.output(self.norm(o.float()).flatten(2) * F.silu(gate))
-        return y, Memory(history[:, tokens:], state)
+        return self.finish(o, gate), Memory(history[:, tokens:], state)
 
 
 class Block(nn.Module):
@@ -144,6 +162,12 @@ def sample(model: LanguageModel, prompt: bytes, length: int, device: str) -> byt
     return bytes(text)
 
 
+def printable(text: bytes) -> str:
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else "?" for c in text.decode(errors="replace")
+    )
+
+
 def python_documentation() -> bytes:
     from pydoc_data.topics import topics
 
@@ -188,11 +212,7 @@ def main() -> None:
         flags.curve.write_text(json.dumps(curve), encoding="utf-8")
     print(f"held-out loss: {curve[-1]['held_out']:.3f} bits per byte (guessing costs 8)\n")
     generated = sample(model, flags.prompt.encode(), flags.sample, flags.device)
-    print(
-        "".join(
-            c if c.isprintable() or c in "\n\t" else "?" for c in generated.decode(errors="replace")
-        )
-    )
+    print(printable(generated))
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ import torch
 from helpers import DEVICE, ON_GPU, python
 
 from fastweight import chunk_gated_delta_rule
-from fastweight.bench import check, cli, report, timing
+from fastweight.bench import check, cli, report, serving, timing
 from fastweight.bench.cases import GPU_CASES, Case
 from fastweight.bench.measure import Job, Measurement
+from fastweight.bench.serving import TASKS
 
 SHAPE = ["--lengths", "70,3", "--heads", "1/2", "--dims", "128", "--dtype", "bf16"]
 
@@ -53,6 +54,21 @@ def test_bench_survives_a_peer_that_dies(tmp_path, monkeypatch):
     done = python("-m", "fastweight", "bench", *SHAPE, "--forward-only", "--peers", "transformers")
     assert "transformers: failed: its process ended with code 7" in done.stdout
     assert "| fastweight" in done.stdout
+
+
+def test_bench_times_serving(tmp_path):
+    path = tmp_path / "out.json"
+    python("-m", "fastweight", "bench", "--only", "serving", "--device", "cpu", "--json", path)
+    rows = [row for row in json.loads(path.read_text())["rows"] if row["contender"] == "fastweight"]
+    assert [row["shape"]["task"] for row in rows] == list(TASKS)
+    assert all(0 < row["error"] < 6e-3 and row["kernel_ms"] > 0 for row in rows)
+
+
+def test_check_fails_on_a_faulty_commit(monkeypatch, capsys):
+    monkeypatch.setattr(serving, "commit_gated_delta_rule", lambda **_: None)
+    cases = check.serving_cases(Case((), 1, 2), DEVICE)
+    assert not check.check([case for case in cases if case.task == serving.COMMIT], DEVICE)
+    assert "in final_state" in capsys.readouterr().out
 
 
 def test_ratios():

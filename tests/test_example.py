@@ -1,6 +1,7 @@
-"""`examples/train_lm.py`."""
+"""The examples."""
 
 import json
+import re
 import runpy
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from helpers import DEVICE, ROOT, python
 
 EXAMPLE = ROOT / "examples" / "train_lm.py"
+SERVER = ROOT / "examples" / "serve.py"
 
 
 def train(tmp_path, *flags, **environment):
@@ -54,3 +56,28 @@ def test_bad_text(tmp_path, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     assert message in python(EXAMPLE, "--text", tmp_path / "text", status=2).stderr
+
+
+def test_speculation_gives_the_text_of_plain_decoding():
+    output = python(SERVER, "--steps", 30, "--length", 40, "--slots", 3).stdout
+    assert "Speculation gave the same text." in output
+    decoding, speculation = map(int, re.findall(r"bytes in (\d+) steps", output))
+    assert speculation < decoding
+
+
+def test_the_server_answers_as_the_model_does(monkeypatch):
+    monkeypatch.syspath_prepend(SERVER.parent)
+    server = runpy.run_path(str(SERVER))
+    torch.manual_seed(0)
+    model = server["LanguageModel"]()
+    requests = [server["Request"](b"abcde"[:n], 2 * n) for n in (5, 1, 2, 4)]
+    expected = []
+    for request in requests:
+        text = list(request.prompt)
+        for _ in range(request.wanted):
+            text.append(int(model(torch.tensor([text]))[0][0, -1].argmax()))
+        expected.append(bytes(text))
+    drafter = server["Drafter"](b"".join(expected))
+    steps = len(list(server["serve"](model.to(DEVICE), requests, 2, drafter)))
+    assert [request.prompt + request.answer for request in requests] == expected
+    assert steps < 10

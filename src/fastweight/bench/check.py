@@ -1,20 +1,35 @@
 """Holds the kernels that this machine would use to the fp64 token loop."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 
 from fastweight import chunk_gated_delta_rule
 from fastweight.bench.accuracy import (
+    Results,
     bound,
     evaluate,
     evaluate_exactly,
     random_cotangents,
     relative_errors,
 )
-from fastweight.bench.cases import DTYPES, Case
+from fastweight.bench.cases import Case
+from fastweight.bench.serving import (
+    COMMIT,
+    DECODE,
+    SNAPSHOTS,
+    VERIFY,
+    ServingCase,
+    exact_results,
+    results_of,
+    serve,
+)
 from fastweight.engines.delta.operator import backend_for
+from fastweight.engines.step.operator import backend_for as step_backend_for
+from fastweight.runtime.device import multiprocessors_of
 
 RAGGED = (0, 70, 1, 0, 131)
 _REPEATS = 10
@@ -31,18 +46,49 @@ def default_cases(device: torch.device) -> list[Case]:
         Case((67, 67), 1, 2, dtype="fp32", packed=False),
     ]
     if device.type == "cuda":
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        processors = multiprocessors_of(device)
         cases[1:1] = [Case((2500,), 1, 2), Case((1,) * processors + (200,), 1, 2)]
     return cases
 
 
-def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
+def serving_cases(layer: Case, device: torch.device) -> list[ServingCase]:
+    """Each serving kernel and tile size, for the heads and dtype of `layer` in both layouts."""
+    many = 2
+    if device.type == "cuda":
+        many += 2 * multiprocessors_of(device) // layer.value_heads
+    sizes = [(DECODE, 1, 1), (DECODE, many, 1), (SNAPSHOTS, 2, 5), (COMMIT, 2, 9)]
+    sizes += [(VERIFY, 1, 20), (VERIFY, 1, 40)]
+    return [
+        ServingCase(task, replace(layer, lengths=(tokens,) * n, packed=False, state_v_first=v), n)
+        for v in (False, True)
+        for task, n, tokens in sizes
+    ]
+
+
+def _serve_once(case: ServingCase, device: torch.device) -> Results:
     arguments = case.arguments(device)
+    return results_of(case.task, arguments, serve(case.task, arguments))
+
+
+def _trial(
+    case: Case | ServingCase, device: torch.device
+) -> tuple[str, Callable[[], Results], Results]:
+    """The back end that serves a case, a way to run it, and the exact results."""
+    arguments = case.arguments(device)
+    if isinstance(case, ServingCase):
+        on_host = {n: x.cpu() if isinstance(x, torch.Tensor) else x for n, x in arguments.items()}
+        exact = exact_results(case.task, on_host)
+        return step_backend_for(arguments["q"]), partial(_serve_once, case, device), exact
     cotangents = random_cotangents(arguments)
     backend = backend_for(arguments["q"], arguments["v"], case.fused)
-    results = evaluate(chunk_gated_delta_rule, arguments, cotangents)
-    errors = relative_errors(results, evaluate_exactly(arguments, cotangents))
-    dtype = DTYPES[case.dtype]
+    run = partial(evaluate, chunk_gated_delta_rule, arguments, cotangents)
+    return backend, run, evaluate_exactly(arguments, cotangents)
+
+
+def _verdict(case: Case | ServingCase, device: torch.device) -> tuple[bool, str]:
+    backend, run, exact = _trial(case, device)
+    results = run()
+    errors, dtype = relative_errors(results, exact), results["o"].dtype
     worst = max(errors, key=lambda name: errors[name] / bound(name, dtype))
     summary = (
         f"{backend}, worst error {errors[worst]:.1e} in {worst}, bound {bound(worst, dtype):.1e}"
@@ -50,13 +96,13 @@ def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
     if errors[worst] > bound(worst, dtype):
         return False, summary
     for _ in range(_REPEATS if device.type == "cuda" else 1):  # a race shows as a changing result
-        again = evaluate(chunk_gated_delta_rule, arguments, cotangents)
+        again = run()
         if changed := [name for name, x in results.items() if not torch.equal(x, again[name])]:
             return False, f"{backend}, {', '.join(changed)} changed between runs"
     return True, summary
 
 
-def check(cases: Sequence[Case], device: torch.device) -> bool:
+def check(cases: Sequence[Case | ServingCase], device: torch.device) -> bool:
     """Print a line per case, and return whether all passed."""
     failures = 0
     for count, case in enumerate(cases, 1):

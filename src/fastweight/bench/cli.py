@@ -14,6 +14,7 @@ from fastweight.bench.cases import CPU_CASES, DTYPES, GPU_CASES, Case
 from fastweight.bench.contenders import OURS, PEERS
 from fastweight.bench.measure import Job
 from fastweight.bench.runner import run_jobs
+from fastweight.bench.serving import CPU_SERVING_CASES, SERVING_CASES
 from fastweight.bench.startup import report_startup
 from fastweight.bench.timing import measure_ceilings
 
@@ -74,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         shape.add_argument("--fused", action="store_true", help="norm and gates in the kernel")
     bench.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
     bench.add_argument("--forward-only", action="store_true")
+    bench.add_argument("--only", choices=["chunked", "serving"], help="of the standard cases")
     bench.add_argument(
         "--startup", action="store_true", help="time the import, a cold call and the host instead"
     )
@@ -97,10 +99,17 @@ def _cases(flags: argparse.Namespace, standard: Sequence[Case]) -> Sequence[Case
 
 
 def _bench(flags: argparse.Namespace, device: torch.device, machine: dict[str, str]) -> bool:
-    cases = _cases(flags, GPU_CASES if device.type == "cuda" else CPU_CASES)
+    standard = GPU_CASES if device.type == "cuda" else CPU_CASES
+    cases = _cases(flags, standard)
+    if flags.only == "serving" and cases is not standard:
+        _parser().error("--only: expected no shape flags with serving")
     names = dict.fromkeys([OURS, *(PEERS if flags.peers is None else flags.peers)])
     passes = [False] if flags.forward_only else [False, True]
     jobs = [Job(name, case, backward) for case in cases for backward in passes for name in names]
+    if cases is standard and flags.only != "chunked":
+        serving = SERVING_CASES if device.type == "cuda" else CPU_SERVING_CASES
+        jobs = [] if flags.only else jobs
+        jobs += [Job(name, case, False) for case in serving for name in names]
     ceilings = measure_ceilings(device, DTYPES[cases[0].dtype])
     torch.cuda.empty_cache()
     rows = report.make_rows(run_jobs(jobs, device, flags.timeout), ceilings)
@@ -131,4 +140,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if flags.command == "bench":
         return 0 if _bench(flags, device, machine) else 1
-    return 0 if check.check(_cases(flags, check.default_cases(device)), device) else 1
+    cases = _cases(flags, check.default_cases(device))
+    return 0 if check.check([*cases, *check.serving_cases(cases[0], device)], device) else 1

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from fastweight import chunk_gated_delta_rule
+from fastweight.bench import serving_peers
 from fastweight.bench.accuracy import Operator
 from fastweight.bench.cases import Arguments
+from fastweight.bench.serving import DECODE, SNAPSHOTS, TASKS, VERIFY
+from fastweight.bench.serving_peers import Server
 
 OURS = "fastweight"
 
@@ -21,11 +24,13 @@ class Contender(NamedTuple):
 
     module: str
     distribution: str
-    load: Callable[[], Operator]
+    load: Callable[[], Operator] | None  # its chunked operator
     convert: Callable[[Arguments], Arguments] = dict
     needs_gpu: bool = True
     has_backward: bool = True
     has_fused: bool = False
+    server: Server | None = None
+    tasks: tuple[str, ...] = ()  # those that its server does
 
 
 def _fla() -> Operator:
@@ -96,11 +101,28 @@ def _transformers_arguments(arguments: Arguments) -> Arguments:
 
 
 CONTENDERS = {
-    OURS: Contender(OURS, OURS, lambda: chunk_gated_delta_rule, needs_gpu=False, has_fused=True),
+    OURS: Contender(
+        OURS,
+        OURS,
+        lambda: chunk_gated_delta_rule,
+        needs_gpu=False,
+        has_fused=True,
+        server=serving_peers.ours,
+        tasks=TASKS,
+    ),
     "fla": Contender("fla", "fla-core", _fla, has_fused=True),
     "flashqla": Contender("flash_qla", "flash-qla", _flashqla),
     "flashinfer": Contender(
-        "flashinfer", "flashinfer-python", _flashinfer, _flashinfer_arguments, has_backward=False
+        "flashinfer",
+        "flashinfer-python",
+        _flashinfer,
+        _flashinfer_arguments,
+        has_backward=False,
+        server=serving_peers.flashinfer,
+        tasks=(DECODE, SNAPSHOTS, VERIFY),
+    ),
+    "sglang": Contender(
+        "sglang", "sglang", None, server=serving_peers.sglang, tasks=(DECODE, SNAPSHOTS)
     ),
     "transformers": Contender(
         "transformers", "transformers", _transformers, _transformers_arguments, needs_gpu=False

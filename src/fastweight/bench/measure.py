@@ -18,12 +18,16 @@ from fastweight.bench.accuracy import (
 )
 from fastweight.bench.cases import Arguments, Case
 from fastweight.bench.contenders import CONTENDERS
+from fastweight.bench.serving import ServingCase, exact_results, results_of
+from fastweight.bench.serving_peers import Step
+
+_MOST_CALLS = 128  # in a graph. Even of one sequence each, their states outgrow any cache
 
 
 @dataclass(frozen=True)
 class Job:
     contender: str
-    case: Case
+    case: Case | ServingCase
     backward: bool
 
 
@@ -61,19 +65,46 @@ def _exact(case: Case, device: torch.device) -> Results:
 
 def prepared_call(job: Job, device: torch.device) -> "functools.partial[Results]":
     contender, arguments = CONTENDERS[job.contender], job.case.arguments(device)
+    assert contender.load is not None
     cotangents = random_cotangents(arguments) if job.backward else None
     return functools.partial(evaluate, contender.load(), contender.convert(arguments), cotangents)
+
+
+def _serving(name: str, case: ServingCase, device: torch.device) -> tuple[Step, Arguments]:
+    server, arguments = CONTENDERS[name].server, case.arguments(device)
+    assert server is not None
+    return server(case.task, arguments), arguments
+
+
+def _serving_errors(name: str, case: ServingCase, device: torch.device) -> dict[str, float]:
+    """Of the first sequence."""
+    step, arguments = _serving(name, case, device)
+    first = arguments | {n: arguments[n][:1] for n in ("q", "k", "v", "g", "beta")}
+    exact = exact_results(case.task, first)
+    results = results_of(case.task, arguments, step(arguments["initial_state_indices"]))
+    return relative_errors({n: x[:1] for n, x in results.items()}, exact)
 
 
 @functools.cache
 def errors_of(job: Job, device: torch.device) -> dict[str, float]:
     """It needs no quiet device, so it doubles as the warm-up."""
+    if isinstance(job.case, ServingCase):
+        return _serving_errors(job.contender, job.case, device)
     results = prepared_call(job, device)()
     return relative_errors(_first_group(results, job.case), _exact(job.case, device))
 
 
 def measure(job: Job, device: torch.device) -> Measurement:
-    errors, call = errors_of(job, device), prepared_call(job, device)
-    wall = timing.wall_ms(call, device)
-    kernel = timing.kernel_ms(call, device) if device.type == "cuda" else wall
+    errors = errors_of(job, device)
+    calls: list[timing.Call]
+    if isinstance(job.case, ServingCase):
+        step = _serving(job.contender, job.case, device)[0]
+        calls = [functools.partial(step, slots) for slots in job.case.walk(device)[:_MOST_CALLS]]
+    else:
+        calls = [prepared_call(job, device)]
+    call = calls[0]
+    kernel = wall = timing.wall_ms(call, device)
+    if device.type == "cuda":
+        serves = isinstance(job.case, ServingCase)
+        kernel = timing.graph_ms(calls) if serves else timing.kernel_ms(call, device)
     return Measurement(kernel, wall, timing.peak_mib(call, device), errors)

@@ -15,13 +15,15 @@ import fastweight
 from fastweight.bench.contenders import CONTENDERS, OURS
 from fastweight.bench.measure import Job, Measurement
 from fastweight.bench.runner import Outcome
+from fastweight.bench.serving import ServingCase
 from fastweight.bench.timing import Ceilings
 
 Row = dict[str, Any]
 
 _PASSES = ("forward", "with backward")
+_SERVING = "serving"
 _COLUMNS = {
-    "kernel ms": ("kernel_ms", "{:.3f}"),
+    "kernel ms": ("kernel_ms", "{:.4f}"),
     "wall ms": ("wall_ms", "{:.3f}"),
     "vs best peer": ("speedup_over_best_peer", "{:.2f}x"),
     "over floor": ("ratio_to_floor", "{:.1f}x"),
@@ -50,7 +52,7 @@ def make_rows(outcomes: dict[Job, Outcome], ceilings: Ceilings) -> list[Row]:
     for job, outcome in outcomes.items():
         row: Row = {
             "case": str(job.case),
-            "pass": _PASSES[job.backward],
+            "pass": _SERVING if isinstance(job.case, ServingCase) else _PASSES[job.backward],
             "contender": job.contender,
         }
         row |= {"shape": asdict(job.case), "status": outcome if isinstance(outcome, str) else "ok"}
@@ -102,10 +104,11 @@ def format_table(rows: list[Row]) -> str:
 
 
 def write_plot(rows: list[Row], title: str, path: Path) -> None:
-    """Bars of kernel time by case, one panel per pass."""
+    """Bars of kernel time by case, one panel per pass. Serving is drawn only if it is alone."""
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if row["status"] == "ok"]
+    rows = [row for row in rows if row["pass"] != _SERVING] or rows
     cases, passes, names = (
         list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "pass", "contender")
     )

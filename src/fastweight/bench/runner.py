@@ -17,6 +17,7 @@ import torch
 
 from fastweight.bench.contenders import CONTENDERS
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
+from fastweight.bench.serving import ServingCase
 
 Outcome = Measurement | str  # or why there is none
 
@@ -31,6 +32,10 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "not installed"
     if contender.needs_gpu and device.type != "cuda":
         return "needs a GPU"
+    if isinstance(job.case, ServingCase):
+        return None if job.case.task in contender.tasks else "has no such serving task"
+    if contender.load is None:
+        return "timed on serving only"
     if job.backward and not contender.has_backward:
         return "has no backward"
     if job.case.fused and not contender.has_fused:
@@ -97,7 +102,9 @@ def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[
         if obstacle := _obstacle(job, device):
             outcomes[job] = obstacle
         else:  # on a GPU, other head counts mean other kernels to compile
-            heads = (job.case.key_heads, job.case.value_heads) if device.type == "cuda" else None
+            heads = None
+            if device.type == "cuda" and not isinstance(job.case, ServingCase):
+                heads = job.case.key_heads, job.case.value_heads
             groups[job.contender, heads].append(job)
 
     with contextlib.ExitStack() as stack:
@@ -115,7 +122,7 @@ def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[
         queue = [(worker, job) for worker in workers for job in worker.jobs]
         for count, (worker, job) in enumerate(queue, 1):
             outcome = outcomes[job] = worker.receive(timeout, ask=True)
-            result = outcome if isinstance(outcome, str) else f"{outcome.kernel_ms:.3f} ms"
+            result = outcome if isinstance(outcome, str) else f"{outcome.kernel_ms:.4g} ms"
             passes = "with backward" if job.backward else "forward"
             progress(f"[{count}/{len(queue)}] {job.contender}, {job.case}, {passes}: {result}")
     return {job: outcomes[job] for job in jobs}

@@ -1,6 +1,6 @@
 """Serving cases: their seeded inputs, the least work they take, and their exact results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -15,7 +15,8 @@ from fastweight import (
 from fastweight.bench.accuracy import Results
 from fastweight.bench.cases import DTYPES, Arguments, Case, Noise
 
-DECODE, SNAPSHOTS, VERIFY, COMMIT = "decode", "verify, snapshots", "verify", "verify and commit"
+TASKS = "decode", "verify, snapshots", "verify", "verify and commit"
+DECODE, SNAPSHOTS, VERIFY, COMMIT = TASKS
 _TOKENWISE = "q", "k", "v", "g", "beta"
 
 
@@ -32,7 +33,7 @@ class ServingCase:
         return len(self.layer.lengths)
 
     def __str__(self) -> str:
-        return f"{self.task} {self.layer}".replace(" fused dense", "")
+        return f"{self.task} {self.layer}".replace(" dense", "")
 
     def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
         """Those of the update. The last token of each tree is the one that is accepted."""
@@ -81,6 +82,9 @@ SERVING_CASES = (
     *(serving_case(DECODE, n, 1, v_first) for v_first in (True, False) for n in (1, 32, 256)),
     *(serving_case(task, 32, n) for task in (SNAPSHOTS, VERIFY) for n in (4, 16)),
     serving_case(COMMIT, 32, 16),
+)
+CPU_SERVING_CASES = tuple(
+    replace(serving_case(task, 2, 1 if task == DECODE else 4), slots=4) for task in TASKS
 )
 
 

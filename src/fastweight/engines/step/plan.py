@@ -101,7 +101,7 @@ class StepPlan:
         walks = walk_variants(c, next((x[1] == 1 for x in constants if x), True))
         launchers = [_launcher(device, walk_tokens, walks, specialisation)]
         more = final or snapshots or c.writes_back or c.skips_padding or c.spare_tokens
-        if pool and out and not more and can_verify(c, target):
+        if pool and indices[0] and out and not more and can_verify(c, target):
             launchers.append(_launcher(device, verify_tree, verify_variants(c), specialisation))
         self.launchers = launchers  # a later length may need either
 
