@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Gradients, Problem
-from fastweight.engines.delta.torch_activations import norm_backward
+from fastweight.engines.delta.torch_activations import Activations, norm_backward
 from fastweight.engines.step.torch_tokens import Tokens, read_state
 
 
@@ -62,7 +62,7 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
             dg[group] = (d_state * decayed).sum(-1).sum_to_size(len(group), *dg.shape[1:])
             d_bank[owners] = tokens.decayed(d_state, group)
 
-    dg, d_beta, d_A_log, d_dt_bias = tokens.activations.gradients(
+    dg, d_beta, d_A_log, d_dt_bias = Activations(p).gradients(
         dg.view(p.g.shape), d_beta.view(p.beta.shape)
     )
     d_initial = None

@@ -1,5 +1,7 @@
 """A problem as a flat list of tokens, and one token's step, in PyTorch."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -8,8 +10,28 @@ from fastweight.engines.delta.torch_activations import Activations, norm_factor
 
 
 def read_state(state: Tensor, x: Tensor) -> Tensor:
-    """`Sᵀ x`. A matrix product would follow the tf32 setting, and its bits the batch size."""
+    """`Sᵀ x`. A matrix product would follow the tf32 setting."""
     return (state * x[..., None]).sum(-2)
+
+
+def _operands(p: Problem) -> list[Tensor]:
+    """q, k, v, beta and the decay in two parts."""
+    activations, heads = Activations(p), p.v.shape[2]
+    q, k, v = (x.to(p.state_dtype) for x in (p.q, p.k, p.v))
+    if p.normalize:
+        q, k = q * norm_factor(q), k * norm_factor(k)
+    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q * p.query_scale, k))
+    # A weak decay, rounded to one float, would be wrong in the same direction at every token.
+    gate, weak = activations.gate, activations.gate > -0.5
+    decay = torch.where(weak, 1.0, gate.exp()), torch.where(weak, gate.expm1(), 0.0)
+    operands = q, k, v, activations.beta, *decay
+    return [(x if x.ndim == 4 else x[..., None]).flatten(0, 1) for x in operands]
+
+
+def _single_tokens(p: Problem) -> Iterator[Problem]:
+    for token in zip(*(x.flatten(0, 1) for x in p[:5]), strict=True):
+        copies = [x[None, None].clone(memory_format=torch.contiguous_format) for x in token]
+        yield Problem._make([*copies, *p[5:]])
 
 
 class Tokens:
@@ -19,20 +41,17 @@ class Tokens:
     """
 
     def __init__(self, p: Problem) -> None:
-        self.p, self.activations = p, Activations(p)
-        batch, length, heads, _ = p.v.shape
-        q, k, v = (x.to(p.state_dtype) for x in (p.q, p.k, p.v))
-        if p.normalize:
-            q, k = q * norm_factor(q), k * norm_factor(k)
-        q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q * p.query_scale, k))
-        self.q, self.k, self.v, gate, self.beta = (
-            (x if x.ndim == 4 else x[..., None]).flatten(0, 1)
-            for x in (q, k, v, self.activations.gate, self.activations.beta)
+        self.p, (batch, length, _, _) = p, p.v.shape
+        # PyTorch's results depend on the shapes of a call, so invariance takes each token alone.
+        alone = p.batch_invariant and batch * length > 0
+        operands = (
+            map(torch.cat, zip(*map(_operands, _single_tokens(p)), strict=True))
+            if alone
+            else _operands(p)
         )
-        # The decay as a sum of two floats. A weak one, rounded, would be as wrong at every token.
-        weak = gate > -0.5
-        self.decay = torch.where(weak, 1.0, gate.exp()), torch.where(weak, gate.expm1(), 0.0)
+        self.q, self.k, self.v, self.beta, *self.decay = operands
 
+        v = self.v
         index = torch.arange(batch * length, device=v.device)
         offsets = torch.arange(batch + 1, device=v.device) * length
         if p.cu_seqlens is not None:
@@ -42,12 +61,12 @@ class Tokens:
         self.covered = (owners >= 0) & (owners < p.sequences)
         self.owners = owners.where(self.covered, p.sequences)  # one more, for all other tokens
         self.positions = index - offsets[self.owners]
-        if p.cu_seqlens is None:
+        if p.cu_seqlens is None and not alone:
             self.groups = list(index.view(batch, length).T)
-        elif v.is_cpu:
+        elif v.is_cpu and not alone:
             ranks = self.positions.abs()
             self.groups = list(ranks.argsort(stable=True).split(ranks.bincount().tolist()))
-        else:  # the lengths stay on the device
+        else:  # which also leaves the lengths on the device
             self.groups = list(index[:, None])
 
     def decayed(self, state: Tensor, tokens: Tensor) -> Tensor:
