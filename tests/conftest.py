@@ -14,7 +14,7 @@ from helpers import HAS_HOPPER, HAS_TRITON, ON_GPU
 
 import fastweight
 from fastweight.engines.delta import operator
-from fastweight.engines.delta.config import fits_hopper
+from fastweight.runtime.backends import choose_backend
 
 if HAS_TRITON and not ON_GPU:
     import emulator  # noqa: F401
@@ -49,15 +49,16 @@ def _forcing(name, monkeypatch):
     if name == "hopper":
         if not HAS_HOPPER:
             pytest.skip("needs a Hopper GPU")
-        monkeypatch.setattr(operator, "fits_hopper", _skip_if_unfit)
+        monkeypatch.setattr(operator, "choose_backend", _skip_if_unfit)
     with fastweight.use_backend(name):
         yield name
 
 
-def _skip_if_unfit(*layer):
-    if not fits_hopper(*layer):
+def _skip_if_unfit(forced, q, max_key_dim, fits_hopper):
+    """Calls that force another back end, as an fp64 reference does, go ahead."""
+    if forced == "hopper" and not fits_hopper:
         pytest.skip("not a layer for the Hopper kernels")
-    return True
+    return choose_backend(forced, q, max_key_dim, fits_hopper)
 
 
 @pytest.fixture(params=["torch", "triton", "hopper"])

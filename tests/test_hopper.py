@@ -103,6 +103,15 @@ def test_two_slabs(force, heads):
     assert_accurate(make([130, 3] if ON_GPU else [70], heads))
 
 
+def test_an_fp64_reference_does_not_skip_a_hopper_test(hopper_backend):
+    try:
+        with use_backend("torch"):
+            o, _ = chunk_gated_delta_rule(**make([3], dtype="fp64"))
+    except pytest.skip.Exception:
+        pytest.fail("the comparisons with fp64 chunks would never run")
+    assert o.dtype == torch.float64
+
+
 def test_the_cost_model():
     def schedule(heads, sequences, chunks, ragged=False, may_cut=True):
         return schedule_scans(Load(sequences, chunks, heads, False, 132, may_cut), ragged)

@@ -1,5 +1,7 @@
 """Promises that take tens of thousands of tokens. The back ends share one run of the token loop."""
 
+import gc
+
 import pytest
 import torch
 from helpers import FAST_BACKENDS, assert_close_to_fp64_chunks, assert_within_bounds, make, run
@@ -11,7 +13,11 @@ from fastweight.bench.accuracy import evaluate_exactly, random_cotangents
 def assert_accurate_in_both_precisions(arguments):
     """q, k and v are bf16, so their fp32 copies have the same exact results."""
     cotangents = random_cotangents(arguments)
-    exact = evaluate_exactly(arguments, cotangents)
+    gc.disable()  # which would spend a third of the time on the loop's graph
+    try:
+        exact = evaluate_exactly(arguments, cotangents)
+    finally:
+        gc.enable()
     for backend in FAST_BACKENDS:
         for dtype in torch.bfloat16, torch.float32:
             with use_backend(backend):
