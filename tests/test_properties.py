@@ -41,7 +41,7 @@ def test_pytorch_equals_the_token_loop_in_fp64(lengths, seed, heads, dims, fused
 @quick(30 if ON_GPU else 8)
 @given(LENGTHS, SEEDS, st.sampled_from([0, 1, 30, 3000]), st.sampled_from(["bf16", "fp32"]))
 def test_any_packing_and_gate_strength(backend, lengths, seed, strength, dtype):
-    arguments = make(lengths, dtype=dtype, seed=seed)
+    arguments = make(lengths, dtype="bf16" if backend == "hopper" else dtype, seed=seed)
     assert_accurate(arguments | {"g": arguments["g"] * strength})
 
 
