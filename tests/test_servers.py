@@ -140,6 +140,21 @@ def test_vllm_resumes_from_the_accepted_column(step_backend, raw):
     assert_states(pool, before, written, torch.bfloat16)
 
 
+@pytest.mark.parametrize("server", [sglang, vllm])
+def test_the_updates_compile(server):
+    torch.compiler.reset()
+    a, places = drafts_for_vllm(**FUSED)
+    decode = for_packed_decode(make_update([1] * 3, packed=False, **FUSED))
+    for function, given in [
+        (getattr(server, UPDATE), for_sglang(a) if server is sglang else gated(a) | places),
+        (getattr(server, DECODE), decode),
+    ]:
+        twin = cloned(given)
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(compiled(**given), function(**twin), atol=0, rtol=0)
+        assert_unchanged(given, twin)
+
+
 def test_vllm_decode(step_backend):
     a = make_update([1, 1], [3, 1], **FUSED)
 
