@@ -1,5 +1,6 @@
 """Seeded property tests over lengths, gates and options."""
 
+import pytest
 import torch
 from helpers import ON_GPU, assert_accurate, assert_identical, make, run
 from hypothesis import HealthCheck, given, settings
@@ -41,8 +42,15 @@ def test_pytorch_equals_the_token_loop_in_fp64(lengths, seed, heads, dims, fused
 @quick(30 if ON_GPU else 8)
 @given(LENGTHS, SEEDS, st.sampled_from([0, 1, 30, 3000]), st.sampled_from(["bf16", "fp32"]))
 def test_any_packing_and_gate_strength(backend, lengths, seed, strength, dtype):
-    arguments = make(lengths, dtype="bf16" if backend == "hopper" else dtype, seed=seed)
+    arguments = make(lengths, dtype=dtype, seed=seed)
     assert_accurate(arguments | {"g": arguments["g"] * strength})
+
+
+@pytest.mark.xfail(
+    reason="dg nearly cancels, and its error is 1.59e-2", raises=AssertionError, strict=not ON_GPU
+)
+def test_dg_of_one_undecayed_head(triton_backend):
+    assert_accurate(make([128], seed=13409))
 
 
 @quick(6)
