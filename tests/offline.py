@@ -3,8 +3,8 @@
     python tests/offline.py sm_90 '{"key_dim": 256, "dtype": "fp16"}' ...
 
 Each argument after the target holds fields of a benchmark case, and perhaps `"backend": "hopper"`,
-or a serving `"task"`. The back end runs as it would on the GPU, with CPU tensors, and only its
-launches are replaced.
+a serving `"task"` or a diagonal `"model"`. The back end runs as it would on the GPU, with CPU
+tensors, and only its launches are replaced.
 """
 
 import json
@@ -18,12 +18,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastweight.bench.accuracy import differentiable, random_cotangents
+from fastweight.bench.accuracy import differentiable, evaluate, random_cotangents
 from fastweight.bench.cases import Case
+from fastweight.bench.diagonal import DiagonalCase
 from fastweight.bench.serving import ServingCase, serve
 from fastweight.engines.delta import triton_backend, triton_plan
 from fastweight.engines.delta.hopper import backend as hopper_backend
 from fastweight.engines.delta.problem import Problem
+from fastweight.engines.diagonal import call as diagonal_call
+from fastweight.engines.diagonal import operator as diagonal_operator
 from fastweight.engines.step import operator as step_operator
 from fastweight.engines.step import plan as step_plan
 from fastweight.runtime import launch
@@ -97,9 +100,9 @@ def train(backend, case):
 def main(name, *cases):
     target, used = TARGETS[name], {}
     triton.runtime.driver.set_active(Driver(target))
-    for plan in triton_plan, step_plan:
+    for plan in triton_plan, step_plan, diagonal_call:
         plan.target_of, plan.multiprocessors_of = lambda device: target, lambda device: 132
-    step_operator.choose_backend = lambda *_: "triton"
+    step_operator.choose_backend = diagonal_operator.backend_for = lambda *_: "triton"
     launcher_call = launch.Launcher.__call__
 
     def checked_call(launcher, grid, arguments, variant=0):
@@ -114,11 +117,17 @@ def main(name, *cases):
     for fields in map(json.loads, cases):
         known, hopper = set(used), fields.pop("backend", None) == "hopper"
         task = fields.pop("task", None)
-        case = Case(**{"lengths": (70, 70), "key_heads": 1, "value_heads": 2} | fields)
-        if task:
-            serve(task, ServingCase(task, case, len(case.lengths)).arguments("cpu"))
+        if "model" in fields:
+            defaults = {"lengths": (70, 70), "heads": 2, "key_dim": 64, "value_dim": 64}
+            case = DiagonalCase(**defaults | fields)
+            arguments = case.arguments("cpu")
+            evaluate(case.operator, arguments, random_cotangents(arguments))
         else:
-            train(hopper_backend if hopper else triton_backend, case)
+            case = Case(**{"lengths": (70, 70), "key_heads": 1, "value_heads": 2} | fields)
+            if task:
+                serve(task, ServingCase(task, case, len(case.lengths)).arguments("cpu"))
+            else:
+                train(hopper_backend if hopper else triton_backend, case)
         for kernel in (kernel for key, kernel in used.items() if key not in known):
             registers, spills = registers_and_spills(kernel)
             entry = {"case": str(case), "kernel": kernel.name, "shared": kernel.metadata.shared}

@@ -28,9 +28,8 @@ def test_imports_run_one_way():
             used = {name.split(".")[1] for name in imports(path) if name.startswith("fastweight.")}
             assert used <= set(LAYERS[rank:]), path
     for path in (package / "reference").glob("*.py"):
-        assert all(name.startswith(("torch", "fastweight.reference")) for name in imports(path)), (
-            path
-        )
+        allowed = "torch", "fastweight.reference", "collections.abc"
+        assert all(name.startswith(allowed) for name in imports(path)), path
 
 
 def test_importing_loads_nothing_but_its_own_modules():
@@ -63,10 +62,16 @@ def test_the_signature_is_fixed():
     assert fastweight.__all__ == [
         "batch_invariant",
         "chunk_gated_delta_rule",
+        "chunk_gla",
+        "chunk_gsa",
+        "chunk_rwkv6",
         "commit_gated_delta_rule",
         "fused_recurrent_gated_delta_rule",
         "fused_recurrent_gated_delta_rule_update",
+        "fused_recurrent_gla",
+        "fused_recurrent_gsa",
         "fused_recurrent_kda",
+        "fused_recurrent_rwkv6",
         "reference",
         "use_backend",
         "verify_gated_delta_rule",

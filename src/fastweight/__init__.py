@@ -5,7 +5,10 @@ The public names are those below, `fastweight.reference` and the modules of `fas
 
 from fastweight import reference
 from fastweight.ops.gated_delta import chunk_gated_delta_rule
+from fastweight.ops.gla import chunk_gla, fused_recurrent_gla
+from fastweight.ops.gsa import chunk_gsa, fused_recurrent_gsa
 from fastweight.ops.recurrent import fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from fastweight.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
 from fastweight.ops.serving import (
     commit_gated_delta_rule,
     fused_recurrent_gated_delta_rule_update,
@@ -17,10 +20,16 @@ from fastweight.runtime.invariance import batch_invariant
 __all__ = [
     "batch_invariant",
     "chunk_gated_delta_rule",
+    "chunk_gla",
+    "chunk_gsa",
+    "chunk_rwkv6",
     "commit_gated_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_update",
+    "fused_recurrent_gla",
+    "fused_recurrent_gsa",
     "fused_recurrent_kda",
+    "fused_recurrent_rwkv6",
     "reference",
     "use_backend",
     "verify_gated_delta_rule",

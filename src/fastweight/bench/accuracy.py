@@ -1,6 +1,7 @@
 """How far an operator's results and gradients are from those of the fp64 token loop."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +9,13 @@ from torch import Tensor
 from fastweight import reference
 from fastweight.bench.cases import Arguments, Noise
 
-Operator = Callable[..., tuple[Tensor, Tensor | None]]
+Operator = Callable[..., tuple[Tensor, Any]]
 Results = dict[str, Tensor]
 
-OUTPUTS = ("o", "final_state")
+# Here, the two states of Gated Slot Attention are arguments and results of their own.
+INITIAL_PAIR = "initial_key_state", "initial_value_state"
+FINAL_PAIR = "final_key_state", "final_value_state"
+OUTPUTS = ("o", "final_state", *FINAL_PAIR)
 # Relative L2 error allowed for (an output, a gradient), by the dtype of q, k and v.
 _BOUNDS = {
     torch.bfloat16: (6e-3, 1.5e-2),
@@ -34,19 +38,40 @@ def differentiable(arguments: Arguments) -> dict[str, Tensor]:
 def random_cotangents(arguments: Arguments) -> Results:
     """Seeded weights for a loss on the output and the final state."""
     v, offsets = arguments["v"], arguments.get("cu_seqlens")
-    dims = arguments["k"].shape[-1], v.shape[-1]
     number = v.shape[0] if offsets is None else len(offsets) - 1
-    state_shape = number, v.shape[2], *(dims[::-1] if arguments.get("state_v_first") else dims)
+    heads = arguments["q" if "s" in arguments else "v"].shape[2]
     randn = Noise(2**30, v.device)
-    return {"o": randn(*v.shape).to(v.dtype), "final_state": randn(*state_shape)}
+    cotangents = {"o": randn(*v.shape[:2], heads, v.shape[3]).to(v.dtype)}
+    states = (
+        zip(FINAL_PAIR, ("ks", "sv"), strict=True) if "s" in arguments else [("final_state", "kv")]
+    )
+    for name, axes in states:
+        dims = [arguments[axis].shape[3] for axis in axes]
+        dims = dims[::-1] if arguments.get("state_v_first") else dims
+        cotangents[name] = randn(number, v.shape[2], *dims)
+    return cotangents
+
+
+def with_paired_states(arguments: Arguments) -> Arguments:
+    """As an operator takes them."""
+    others = {name: x for name, x in arguments.items() if name not in INITIAL_PAIR}
+    pair = tuple(map(arguments.get, INITIAL_PAIR))
+    return others if len(others) == len(arguments) else others | {"initial_state": pair}
+
+
+def _call(operator: Operator, arguments: Arguments) -> Results:
+    o, state = operator(**with_paired_states(arguments))
+    states = {"final_state": state}
+    if isinstance(state, (tuple, list)):
+        states = dict(zip(FINAL_PAIR, state, strict=True))
+    return {name: x for name, x in {"o": o, **states}.items() if x is not None}
 
 
 def evaluate(operator: Operator, arguments: Arguments, cotangents: Results | None) -> Results:
     """The outputs and, given cotangents, the gradient of every float argument as "d" + its name."""
     wanted = cotangents is not None
     leaves = {n: x.detach().requires_grad_(wanted) for n, x in differentiable(arguments).items()}
-    returned = zip(OUTPUTS, operator(**arguments | leaves), strict=True)
-    results = {name: x for name, x in returned if x is not None}
+    results = _call(operator, arguments | leaves)
     if cotangents is not None:
         used = [name for name, x in results.items() if name in cotangents and x.requires_grad]
         gradients = torch.autograd.grad(

@@ -32,6 +32,10 @@ class Noise:
         return numbers.to(self._on_device.device)
 
 
+def describe_lengths(lengths: tuple[int, ...]) -> str:
+    return f"{len(lengths)} mixed" if len(set(lengths)) > 1 else f"{len(lengths)}x{lengths[0]}"
+
+
 @dataclass(frozen=True)
 class Case:
     """A call of `chunk_gated_delta_rule`."""
@@ -47,10 +51,7 @@ class Case:
     state_v_first: bool = False
 
     def __str__(self) -> str:
-        lengths = f"{len(self.lengths)}x{self.lengths[0]}"
-        if len(set(self.lengths)) > 1:
-            lengths = f"{len(self.lengths)} mixed"
-        words = [f"{self.key_heads}/{self.value_heads}", lengths]
+        words = [f"{self.key_heads}/{self.value_heads}", describe_lengths(self.lengths)]
         if (self.key_dim, self.value_dim) != (128, 128):
             words.append(f"dims {self.key_dim}/{self.value_dim}")
         flags = {

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from fastweight.bench.accuracy import (
     relative_errors,
 )
 from fastweight.bench.cases import Case
+from fastweight.bench.diagonal import DiagonalCase
 from fastweight.bench.serving import (
     COMMIT,
     DECODE,
@@ -28,8 +30,12 @@ from fastweight.bench.serving import (
     serve,
 )
 from fastweight.engines.delta.operator import backend_for
+from fastweight.engines.diagonal.operator import backend_for as diagonal_backend_for
 from fastweight.engines.step.operator import backend_for as step_backend_for
+from fastweight.runtime.backends import forced_backend
 from fastweight.runtime.device import multiprocessors_of
+
+AnyCase = Case | DiagonalCase | ServingCase
 
 RAGGED = (0, 70, 1, 0, 131)
 _REPEATS = 10
@@ -51,6 +57,18 @@ def default_cases(device: torch.device) -> list[Case]:
     return cases
 
 
+def diagonal_cases(device: torch.device) -> list[DiagonalCase]:
+    """Each model with mild and hard decay, and a token at a time. On a GPU, split in time too."""
+    rwkv6 = DiagonalCase("rwkv6", RAGGED, 2, 64, 64, packed=True)
+    gsa = DiagonalCase("gsa", RAGGED, 1, 128, 128, group=2, packed=True)
+    gla = DiagonalCase("gla", RAGGED, 1, 256, 128, packed=True, state_v_first=True)
+    changes: list[dict[str, Any]] = [{}, {"hard": True}, {"lengths": (1, 0, 3), "recurrent": True}]
+    if device.type == "cuda":
+        changes.append({"lengths": (2500,)})
+    cases = [replace(case, **change) for case in (rwkv6, gsa, gla) for change in changes]
+    return [*cases, replace(rwkv6, dtype="fp16"), replace(rwkv6, dtype="fp32")]
+
+
 def serving_cases(layer: Case, device: torch.device) -> list[ServingCase]:
     """Each serving kernel and tile size, for the heads and dtype of `layer` in both layouts."""
     many = 2
@@ -70,9 +88,7 @@ def _serve_once(case: ServingCase, device: torch.device) -> Results:
     return results_of(case.task, arguments, serve(case.task, arguments))
 
 
-def _trial(
-    case: Case | ServingCase, device: torch.device
-) -> tuple[str, Callable[[], Results], Results]:
+def _trial(case: AnyCase, device: torch.device) -> tuple[str, Callable[[], Results], Results]:
     """The back end that serves a case, a way to run it, and the exact results."""
     arguments = case.arguments(device)
     if isinstance(case, ServingCase):
@@ -80,12 +96,16 @@ def _trial(
         exact = exact_results(case.task, on_host)
         return step_backend_for(arguments["q"]), partial(_serve_once, case, device), exact
     cotangents = random_cotangents(arguments)
+    if isinstance(case, DiagonalCase):
+        backend = diagonal_backend_for(forced_backend(), arguments["k"], arguments.get("s"))
+        run = partial(evaluate, case.operator, arguments, cotangents)
+        return backend, run, evaluate_exactly(arguments, cotangents, case.reference)
     backend = backend_for(arguments["q"], arguments["v"], case.fused)
     run = partial(evaluate, chunk_gated_delta_rule, arguments, cotangents)
     return backend, run, evaluate_exactly(arguments, cotangents)
 
 
-def _verdict(case: Case | ServingCase, device: torch.device) -> tuple[bool, str]:
+def _verdict(case: AnyCase, device: torch.device) -> tuple[bool, str]:
     backend, run, exact = _trial(case, device)
     results = run()
     errors, dtype = relative_errors(results, exact), results["o"].dtype
@@ -102,7 +122,7 @@ def _verdict(case: Case | ServingCase, device: torch.device) -> tuple[bool, str]
     return True, summary
 
 
-def check(cases: Sequence[Case | ServingCase], device: torch.device) -> bool:
+def check(cases: Sequence[AnyCase], device: torch.device) -> bool:
     """Print a line per case, and return whether all passed."""
     failures = 0
     for count, case in enumerate(cases, 1):

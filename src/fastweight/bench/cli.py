@@ -5,6 +5,7 @@ import importlib.util
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from fastweight.bench import check, report
 from fastweight.bench.cases import CPU_CASES, DTYPES, GPU_CASES, Case
 from fastweight.bench.contenders import OURS, PEERS
+from fastweight.bench.diagonal import CPU_DIAGONAL_CASES, DIAGONAL_CASES, MODELS, DiagonalCase
 from fastweight.bench.measure import Job
 from fastweight.bench.runner import run_jobs
 from fastweight.bench.serving import CPU_SERVING_CASES, SERVING_CASES
@@ -68,14 +70,19 @@ def _parser() -> argparse.ArgumentParser:
     for command, devices in (bench, ["cuda", "cpu"]), (verify, ["cuda", "cpu", "mps"]):
         command.add_argument("--device", choices=devices, help="default: cuda if there is one")
         shape = command.add_argument_group("one shape, in place of the standard cases")
+        shape.add_argument("--model", choices=MODELS, help="default: Gated DeltaNet")
         shape.add_argument("--lengths", type=_lengths, help="packed lengths, as 8x4096 or 700,37,1")
-        shape.add_argument("--heads", type=_pair, metavar="HK/HV", help="key and value heads")
-        shape.add_argument("--dims", type=_pair, metavar="K/V", help="default: 128/128")
+        shape.add_argument(
+            "--heads", type=_pair, metavar="HK/HV", help="key and value heads; gsa: key and query"
+        )
+        shape.add_argument("--dims", type=_pair, metavar="K/V", help="key and value channels")
         shape.add_argument("--dtype", choices=["bf16", "fp16", "fp32"])
         shape.add_argument("--fused", action="store_true", help="norm and gates in the kernel")
     bench.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
     bench.add_argument("--forward-only", action="store_true")
-    bench.add_argument("--only", choices=["chunked", "serving"], help="of the standard cases")
+    bench.add_argument(
+        "--only", choices=["chunked", "serving", "diagonal"], help="of the standard cases"
+    )
     bench.add_argument(
         "--startup", action="store_true", help="time the import, a cold call and the host instead"
     )
@@ -87,30 +94,77 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cases(flags: argparse.Namespace, standard: Sequence[Case]) -> Sequence[Case]:
-    """The standard cases, or the first of them as the shape flags change it."""
-    if not (flags.lengths or flags.heads or flags.dims or flags.dtype or flags.fused):
-        return standard
-    base = standard[0]
-    heads = flags.heads or (base.key_heads, base.value_heads)
-    dims = flags.dims or (base.key_dim, base.value_dim)
-    lengths, dtype = flags.lengths or base.lengths, flags.dtype or base.dtype
-    return [Case(lengths, heads[0], heads[1], dims[0], dims[1], dtype, flags.fused)]
+def _chosen_case(
+    flags: argparse.Namespace, delta: Sequence[Case], diagonal: Sequence[DiagonalCase]
+) -> Case | DiagonalCase | None:
+    """The model's first standard case as the shape flags change it, if any is given."""
+    if not (
+        flags.model or flags.lengths or flags.heads or flags.dims or flags.dtype or flags.fused
+    ):
+        return None
+    case = next((case for case in diagonal if case.model == flags.model), delta[0])
+    case = replace(case, dtype=flags.dtype or case.dtype)
+    if flags.lengths:
+        case = replace(case, lengths=flags.lengths, packed=True)
+    if flags.dims:
+        case = replace(case, key_dim=flags.dims[0], value_dim=flags.dims[1])
+    if isinstance(case, Case):
+        heads = flags.heads or (case.key_heads, case.value_heads)
+        return replace(case, key_heads=heads[0], value_heads=heads[1], fused=flags.fused)
+    if flags.heads:
+        return replace(case, heads=flags.heads[0], group=flags.heads[1] // flags.heads[0])
+    return case
+
+
+def _bench_cases(flags: argparse.Namespace, device: torch.device) -> list[check.AnyCase]:
+    on_gpu = device.type == "cuda"
+    chunked = GPU_CASES if on_gpu else CPU_CASES
+    diagonal = DIAGONAL_CASES if on_gpu else CPU_DIAGONAL_CASES
+    if chosen := _chosen_case(flags, chunked, diagonal):
+        if flags.only == "serving":
+            _parser().error("--only: expected no shape flags with serving")
+        if flags.only == "diagonal" and not flags.model:
+            _parser().error("--only: expected --model with diagonal and shape flags")
+        return [chosen]
+    serving = SERVING_CASES if on_gpu else CPU_SERVING_CASES
+    families: dict[str, Sequence[check.AnyCase]] = {
+        "chunked": chunked,
+        "serving": serving,
+        "diagonal": diagonal,
+    }
+    return [
+        case for name, cases in families.items() if flags.only in (None, name) for case in cases
+    ]
+
+
+def _check_cases(flags: argparse.Namespace, device: torch.device) -> list[check.AnyCase]:
+    delta, diagonal = check.default_cases(device), check.diagonal_cases(device)
+    chosen = _chosen_case(flags, delta, diagonal)
+    if chosen is None:
+        return [*delta, *check.serving_cases(delta[0], device), *diagonal]
+    if isinstance(chosen, Case):
+        return [chosen, *check.serving_cases(chosen, device)]
+    return [chosen, replace(chosen, hard=True), replace(chosen, lengths=(1, 2), recurrent=True)]
+
+
+def _trains(case: check.AnyCase) -> bool:
+    """Serving and decoding are timed without a backward pass."""
+    if isinstance(case, DiagonalCase):
+        return not case.recurrent or max(case.lengths) > 1
+    return isinstance(case, Case)
 
 
 def _bench(flags: argparse.Namespace, device: torch.device, machine: dict[str, str]) -> bool:
-    standard = GPU_CASES if device.type == "cuda" else CPU_CASES
-    cases = _cases(flags, standard)
-    if flags.only == "serving" and cases is not standard:
-        _parser().error("--only: expected no shape flags with serving")
+    cases = _bench_cases(flags, device)
     names = dict.fromkeys([OURS, *(PEERS if flags.peers is None else flags.peers)])
-    passes = [False] if flags.forward_only else [False, True]
-    jobs = [Job(name, case, backward) for case in cases for backward in passes for name in names]
-    if cases is standard and flags.only != "chunked":
-        serving = SERVING_CASES if device.type == "cuda" else CPU_SERVING_CASES
-        jobs = [] if flags.only else jobs
-        jobs += [Job(name, case, False) for case in serving for name in names]
-    ceilings = measure_ceilings(device, DTYPES[cases[0].dtype])
+    jobs = [
+        Job(name, case, backward)
+        for case in cases
+        for backward in ([False, True] if _trains(case) and not flags.forward_only else [False])
+        for name in names
+    ]
+    dtype = flags.dtype or (GPU_CASES if device.type == "cuda" else CPU_CASES)[0].dtype
+    ceilings = measure_ceilings(device, DTYPES[dtype])
     torch.cuda.empty_cache()
     rows = report.make_rows(run_jobs(jobs, device, flags.timeout), ceilings)
     bandwidth, rate = ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e12
@@ -130,15 +184,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     if flags.heads and flags.heads[1] % flags.heads[0]:
         parser.error("--heads: expected HV to be a multiple of HK, got {}/{}".format(*flags.heads))
+    if flags.heads and flags.heads[0] != flags.heads[1] and flags.model in ("gla", "rwkv6"):
+        parser.error(
+            "--heads: expected one number for {}, got {}/{}".format(flags.model, *flags.heads)
+        )
+    if flags.fused and flags.model:
+        parser.error(f"--fused: expected Gated DeltaNet, got --model {flags.model}")
     device = torch.device(flags.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if not torch.get_device_module(device).is_available():
         parser.error(f"--device: this machine has no {device} device")
     machine = report.describe_machine(device)
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
     if flags.command == "bench" and flags.startup:
-        report_startup(device)
+        report_startup(device, flags.model)
         return 0
     if flags.command == "bench":
         return 0 if _bench(flags, device, machine) else 1
-    cases = _cases(flags, check.default_cases(device))
-    return 0 if check.check([*cases, *check.serving_cases(cases[0], device)], device) else 1
+    return 0 if check.check(_check_cases(flags, device), device) else 1

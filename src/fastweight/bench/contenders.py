@@ -1,5 +1,6 @@
 """fastweight and its peers behind one signature. A peer is imported only in its own process."""
 
+import importlib
 import inspect
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from fastweight import chunk_gated_delta_rule
 from fastweight.bench import serving_peers
 from fastweight.bench.accuracy import Operator
 from fastweight.bench.cases import Arguments
+from fastweight.bench.diagonal import DiagonalCase
 from fastweight.bench.serving import DECODE, SNAPSHOTS, TASKS, VERIFY
 from fastweight.bench.serving_peers import Server
 
@@ -31,12 +33,20 @@ class Contender(NamedTuple):
     has_fused: bool = False
     server: Server | None = None
     tasks: tuple[str, ...] = ()  # those that its server does
+    diagonal: Callable[[DiagonalCase], Operator] | None = None
 
 
 def _fla() -> Operator:
     os.environ["FLA_FLASH_QLA"] = "0"  # or it hands its calls to FlashQLA
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule as operator
 
+    return operator
+
+
+def _fla_diagonal(case: DiagonalCase) -> Operator:
+    operator = getattr(importlib.import_module(f"fla.ops.{case.model}"), case.function)
+    if case.function == "fused_recurrent_gla":
+        return lambda g, **arguments: operator(gk=g, **arguments)
     return operator
 
 
@@ -109,8 +119,9 @@ CONTENDERS = {
         has_fused=True,
         server=serving_peers.ours,
         tasks=TASKS,
+        diagonal=lambda case: case.operator,
     ),
-    "fla": Contender("fla", "fla-core", _fla, has_fused=True),
+    "fla": Contender("fla", "fla-core", _fla, has_fused=True, diagonal=_fla_diagonal),
     "flashqla": Contender("flash_qla", "flash-qla", _flashqla),
     "flashinfer": Contender(
         "flashinfer",

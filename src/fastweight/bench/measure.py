@@ -18,6 +18,7 @@ from fastweight.bench.accuracy import (
 )
 from fastweight.bench.cases import Arguments, Case
 from fastweight.bench.contenders import CONTENDERS
+from fastweight.bench.diagonal import DiagonalCase
 from fastweight.bench.serving import ServingCase, exact_results, results_of
 from fastweight.bench.serving_peers import Step
 
@@ -27,7 +28,7 @@ _MOST_CALLS = 128  # in a graph. Even of one sequence each, their states outgrow
 @dataclass(frozen=True)
 class Job:
     contender: str
-    case: Case | ServingCase
+    case: Case | DiagonalCase | ServingCase
     backward: bool
 
 
@@ -41,32 +42,34 @@ class Measurement:
     errors: dict[str, float]
 
 
-def _first_group(tensors: Arguments, case: Case) -> Arguments:
+def _first_group(tensors: Arguments, case: Case | DiagonalCase) -> Arguments:
     """The part of some arguments or results that belongs to the first key head."""
+    groups = case.key_heads if isinstance(case, Case) else case.heads
 
     def part(name: str, x: Tensor) -> Tensor:
-        axis = 0 if x.ndim == 1 else 1 if name.endswith("state") else 2
-        heads = 1 if name in ("q", "k", "dq", "dk") else case.value_heads // case.key_heads
-        return x.narrow(axis, 0, heads)
+        axis = 0 if x.ndim <= 2 else 1 if name.endswith("state") else 2
+        return x.narrow(axis, 0, x.shape[axis] // groups)
 
     return tensors | {name: part(name, x) for name, x in differentiable(tensors).items()}
 
 
 @functools.lru_cache(maxsize=1)
-def _exact(case: Case, device: torch.device) -> Results:
+def _exact(case: Case | DiagonalCase, device: torch.device) -> Results:
     """The PyTorch back end in fp64, which equals the token loop and is quick at any length."""
     arguments = case.arguments(device)
     cotangents = _first_group(random_cotangents(arguments), case)
+    operator = chunk_gated_delta_rule if isinstance(case, Case) else case.operator
     with use_backend("torch"):
-        return evaluate_exactly(
-            _first_group(arguments, case), cotangents, chunk_gated_delta_rule, device
-        )
+        return evaluate_exactly(_first_group(arguments, case), cotangents, operator, device)
 
 
 def prepared_call(job: Job, device: torch.device) -> "functools.partial[Results]":
     contender, arguments = CONTENDERS[job.contender], job.case.arguments(device)
-    assert contender.load is not None
     cotangents = random_cotangents(arguments) if job.backward else None
+    if isinstance(job.case, DiagonalCase):
+        assert contender.diagonal is not None
+        return functools.partial(evaluate, contender.diagonal(job.case), arguments, cotangents)
+    assert contender.load is not None
     return functools.partial(evaluate, contender.load(), contender.convert(arguments), cotangents)
 
 

@@ -10,12 +10,13 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from multiprocessing.connection import Connection
 
 import torch
 
 from fastweight.bench.contenders import CONTENDERS
+from fastweight.bench.diagonal import DiagonalCase
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
 from fastweight.bench.serving import ServingCase
 
@@ -34,6 +35,8 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "needs a GPU"
     if isinstance(job.case, ServingCase):
         return None if job.case.task in contender.tasks else "has no such serving task"
+    if isinstance(job.case, DiagonalCase):
+        return None if contender.diagonal else "has only the delta rule"
     if contender.load is None:
         return "timed on serving only"
     if job.backward and not contender.has_backward:
@@ -41,6 +44,13 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
     if job.case.fused and not contender.has_fused:
         return "not timed with fused gates"
     return None
+
+
+def _kernel_set(job: Job) -> Hashable:
+    """Jobs that differ in this have other kernels to compile."""
+    if isinstance(job.case, DiagonalCase):
+        return job.case.function
+    return None if isinstance(job.case, ServingCase) else (job.case.key_heads, job.case.value_heads)
 
 
 def _work(parent: Connection, jobs: list[Job], device: torch.device) -> None:
@@ -101,11 +111,8 @@ def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[
     for job in jobs:
         if obstacle := _obstacle(job, device):
             outcomes[job] = obstacle
-        else:  # on a GPU, other head counts mean other kernels to compile
-            heads = None
-            if device.type == "cuda" and not isinstance(job.case, ServingCase):
-                heads = job.case.key_heads, job.case.value_heads
-            groups[job.contender, heads].append(job)
+        else:
+            groups[job.contender, device.type == "cuda" and _kernel_set(job)].append(job)
 
     with contextlib.ExitStack() as stack:
         workers = []

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastweight.reference.sequences import States, over_sequences
+
 
 def gated_delta_rule(
     q: Tensor,
@@ -39,40 +41,18 @@ def gated_delta_rule(
         g = -A_log.to(v.dtype).exp()[:, None] * torch.nn.functional.softplus(g, threshold=40)
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
-    batch, _, heads, value_dim = v.shape
-    key_dim = k.shape[-1]
-    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
-    q = q * (key_dim**-0.5 if scale is None else scale)
-
-    if initial_state is None:
-        sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
-        state = v.new_zeros(sequences, heads, key_dim, value_dim)
-    else:
-        state = (initial_state.mT if state_v_first else initial_state).to(v.dtype)
-
-    if cu_seqlens is None:
-        o, state = _token_loop(q, k, v, g, beta, state)
-    elif lengths := cu_seqlens.diff().tolist():
-        pieces = [torch.split(x, lengths, dim=1) for x in (q, k, v, g, beta)]
-        runs = [_token_loop(*run) for run in zip(*pieces, torch.split(state, 1), strict=True)]
-        outputs, states = zip(*runs, strict=True)
-        o, state = torch.cat(outputs, dim=1), torch.cat(states)
-    else:
-        o = v.clone()
-    if not output_final_state:
-        return o, None
-    return o, state.mT if state_v_first else state
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+    q = q * (k.shape[-1] ** -0.5 if scale is None else scale)
+    tokens, starts = [q, k, v, g.exp(), beta], [(initial_state, k, v)]
+    o, (state,) = over_sequences(_token_loop, tokens, starts, cu_seqlens, False, state_v_first)
+    return o, state if output_final_state else None
 
 
-def _token_loop(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Tokens are `[B, T, H, ...]` and the state `[B, H, K, V]`."""
-    outputs = []
-    tokens = zip(*(x.unbind(1) for x in (q, k, v, g.exp(), beta)), strict=True)
-    for q_t, k_t, v_t, decay_t, beta_t in tokens:
+def _token_loop(tokens: list[Tensor], states: States) -> tuple[list[Tensor], States]:
+    outputs, (state,) = [], states
+    for q_t, k_t, v_t, decay_t, beta_t in zip(*(x.unbind(1) for x in tokens), strict=True):
         state = decay_t[..., None] * state
         u = beta_t * (v_t - (k_t[..., None] * state).sum(-2))
         state = state + k_t[..., None] * u[..., None, :]
         outputs.append((q_t[..., None] * state).sum(-2))
-    return torch.stack(outputs, dim=1) if outputs else v.clone(), state
+    return outputs, (state,)

@@ -59,6 +59,11 @@ def forced_backend() -> str | None:
     return _forced
 
 
+def requested_backend(forced: str | None) -> str:
+    """The forced name, or else the environment's, or else "auto"."""
+    return forced or _known(os.environ.get("FASTWEIGHT_BACKEND") or "auto", "FASTWEIGHT_BACKEND")
+
+
 @functools.cache
 def _triton_obstacle(device: torch.device) -> str | None:
     if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
@@ -88,7 +93,7 @@ def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int, fits_h
 
     "hopper" leaves to "triton" the layers that the engine has no Hopper kernels for.
     """
-    name = forced or _known(os.environ.get("FASTWEIGHT_BACKEND") or "auto", "FASTWEIGHT_BACKEND")
+    name = requested_backend(forced)
     if name == "torch" or (name == "auto" and not q.is_cuda):
         return "torch"
     obstacle = _triton_obstacle(q.device)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+_SPARE_BYTES = 4096  # of shared memory, for barriers, vectors and reductions
+
 
 class Target(NamedTuple):
     """What a kernel is compiled for."""
@@ -23,6 +25,11 @@ TARGETS = {
     "sm_120": Target("cuda", 120, 101_376),
     "gfx942": Target("hip", "gfx942", 65_536),
 }
+
+
+def pipeline_stages(target: Target, step_bytes: int, resident_bytes: int) -> int:
+    """How many steps' tiles fit in shared memory. More than three gain nothing."""
+    return max(1, min(3, (target.shared_memory - resident_bytes - _SPARE_BYTES) // step_bytes))
 
 
 def interpreting() -> bool:
@@ -43,6 +50,7 @@ def target_of(device: torch.device) -> Target:
     return Target(target.backend, target.arch, shared_memory)
 
 
+@functools.cache
 def multiprocessors_of(device: torch.device) -> int:
     """How many programs of a kernel that fills its multiprocessor run at once."""
     if device.type != "cuda":

@@ -80,14 +80,24 @@ def plan_steps(
     return gathered_steps(tokens, offsets, chunk)
 
 
-def gathered_steps(tokens: int, offsets: Tensor, chunk: int) -> list[Step]:
-    """Steps for packed sequences, planned without reading the offsets on the host.
+def count_slots(number: int, tokens: int, packed: bool, chunk: int) -> int:
+    """The slots that `number` sequences need, in rows of `tokens`. See `tiles.sequences`."""
+    return tokens // chunk + number if packed else number * ((tokens + chunk - 1) // chunk)
 
-    Sequence n owns the steps from `offsets[n] // chunk + n` on, as in `tiles.sequences`.
+
+def gathered_steps(tokens: int, offsets: Tensor, chunk: int) -> list[Step]:
+    """Steps for packed sequences, planned without reading the offsets on the host."""
+    if tokens == 0 or offsets.shape[0] == 1:
+        return []
+    return [GatheredStep(*row) for row in zip(*packed_slots(tokens, offsets, chunk), strict=True)]
+
+
+def packed_slots(tokens: int, offsets: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of a `GatheredStep` for every slot.
+
+    Sequence n owns the slots from `offsets[n] // chunk + n` on, as in `tiles.sequences`.
     """
     number = offsets.shape[0] - 1
-    if tokens == 0 or number == 0:
-        return []
     offsets = offsets.long().clamp(0, tokens)
     first_slots = offsets[:-1] // chunk + torch.arange(number, device=offsets.device)
     slots = torch.arange(tokens // chunk + number, device=offsets.device)
@@ -97,8 +107,7 @@ def gathered_steps(tokens: int, offsets: Tensor, chunk: int) -> list[Step]:
     )
     positions = offsets[owners] + within
     present = (within >= 0) & (positions < offsets[owners + 1])
-    rows = zip(positions.clamp(0, tokens - 1), present, owners, strict=True)
-    return [GatheredStep(*row) for row in rows]
+    return positions.clamp(0, tokens - 1), present, owners
 
 
 def new_result(like: Tensor, steps: list[Step]) -> Tensor:

@@ -23,13 +23,24 @@ class RunningSum(NamedTuple):
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` takes three more instructions, to keep results below 1e-38."""
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
 def is_reset(gate: tl.tensor) -> tl.tensor:
     return gate < _FLOOR
 
 
 @triton.jit
+def floored(gate: tl.tensor) -> tl.tensor:
+    return tl.where(is_reset(gate), _FLOOR, gate)  # `maximum` would hide a NaN
+
+
+@triton.jit
 def base_2_gate(gate: tl.tensor) -> tl.tensor:
-    return tl.where(is_reset(gate), _FLOOR, gate) * _LOG2_E  # `maximum` would hide a NaN
+    return floored(gate) * _LOG2_E
 
 
 @triton.jit

@@ -6,9 +6,13 @@ from triton.language.target_info import is_cuda
 
 
 @triton.jit
+def nearest_tf32(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The nearest tf32 number, and the rest."""
-    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    high = nearest_tf32(x)
     return high, x - high
 
 
@@ -35,4 +39,4 @@ def matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> 
 @triton.jit
 def tf32_matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
     """One product on an NVIDIA GPU, with the precision of fp16 and the range of fp32."""
-    return tl.dot(_split(a)[0], b.to(tl.float32), accumulator, input_precision="tf32")
+    return tl.dot(nearest_tf32(a), b.to(tl.float32), accumulator, input_precision="tf32")

@@ -33,11 +33,6 @@ class Span(NamedTuple):
     slot: tl.tensor
 
 
-def count_slots(number: int, tokens: int, packed: bool, chunk: int) -> int:
-    """The slots that `number` sequences need, in rows of `tokens`."""
-    return tokens // chunk + number if packed else number * -(-tokens // chunk)
-
-
 def sequence_numbers(number: int, tokens: int, slots: int) -> tuple[int, int, int]:
     """The fields of a `Sequences` after its offsets."""
     return hide(number), hide(tokens), hide(slots)
@@ -92,6 +87,19 @@ def chunk_span(sequences: Sequences, slot: tl.tensor, CHUNK: tl.constexpr) -> Sp
     skipped = (slot - sequence.slot) * CHUNK
     length = tl.where(skipped < 0, 0, tl.minimum(tl.maximum(sequence.length - skipped, 0), CHUNK))
     return Span(sequence.batch, sequence.start + skipped, length, slot)
+
+
+@triton.jit
+def segment_span(
+    sequence: Span, segment: tl.tensor, segments: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[Span, tl.tensor]:
+    """The tokens of one of a sequence's equal segments, and the last segment that is in use."""
+    chunks = tl.maximum(tl.cdiv(sequence.length, CHUNK), 1)
+    each = tl.cdiv(chunks, segments)
+    skipped = segment * each * CHUNK
+    length = tl.minimum(sequence.length - skipped, each * CHUNK)
+    span = Span(sequence.batch, sequence.start + skipped, length, sequence.slot + segment * each)
+    return span, (chunks - 1) // each
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Tensors with any strides but the last, as kernel arguments."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -60,6 +61,20 @@ def layout_of(x: Metadata, row_axis: int = 1) -> Layout:
     strides = hide(batch // unit), hide(row // unit), hide(head // unit), tl.constexpr(unit)
     vectors = x.aligned and unit * x.dtype.itemsize == ALIGNMENT
     return Layout(strides, unit, vectors and row >= width)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_of(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, row_axis: int
+) -> Strides | None:
+    x = Metadata(shape, strides, dtype, True)
+    return layout_of(x, row_axis).strides if is_readable(x, row_axis) else None
+
+
+def as_strided(x: torch.Tensor, row_axis: int = 1) -> Strided:
+    """`x` where it lies or, if kernels cannot read it there, a contiguous copy."""
+    strides = _strides_of(x.shape, x.stride(), x.dtype, row_axis)
+    return as_strided(x.contiguous(), row_axis) if strides is None else Strided(x, *strides)
 
 
 @triton.jit

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from fastweight.runtime.device import Target
+from fastweight.runtime.device import Target, pipeline_stages
 
 MAX_KEY_DIM = 256
-_SPARE_BYTES = 4096  # of shared memory, for barriers, vectors and reductions
 
 
 class Layer(NamedTuple):
@@ -85,11 +84,6 @@ def _tile_width(channels: int) -> int:
     return max(64, 1 << (channels - 1).bit_length())
 
 
-def _stages(target: Target, step_bytes: int, resident_bytes: int) -> int:
-    """How many steps' tiles fit in shared memory. More than three gain nothing."""
-    return max(1, min(3, (target.shared_memory - resident_bytes - _SPARE_BYTES) // step_bytes))
-
-
 def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
     """The layer's config and, where it pays, one that differs from it in a wider scan."""
     size, key_block = layer.dtype.itemsize, _tile_width(layer.key_dim)
@@ -130,15 +124,15 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
         tma=half and layer.aligned and target.arch == 90,
         value_block=value_block,
         scan_warps=4,
-        scan_stages=_stages(target, scan_step, value_block * (key_bytes + token_bytes)),
+        scan_stages=pipeline_stages(target, scan_step, value_block * (key_bytes + token_bytes)),
         splits=half and key_block <= 128 and target.vendor == "cuda",
         gradient_warps=8 if half and key_block > 64 and target.vendor == "cuda" else 4,
         pair_block=wide_block,
-        pair_stages=_stages(target, 3 * wide_block * token_bytes, resident),
+        pair_stages=pipeline_stages(target, 3 * wide_block * token_bytes, resident),
         query_block=wide_block,
-        query_stages=_stages(target, wide_block * (token_bytes + key_bytes), resident),
+        query_stages=pipeline_stages(target, wide_block * (token_bytes + key_bytes), resident),
         state_block=state_block,
-        state_stages=_stages(target, 2 * state_block * (token_bytes + key_bytes), resident),
+        state_stages=pipeline_stages(target, 2 * state_block * (token_bytes + key_bytes), resident),
     )
     if config.tma and key_block <= 128 and layer.value_dim % 128 == 0:
         return config, replace(config, value_block=128, scan_warps=8, splits=False)

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fastweight.engines.delta.config import MAX_KEY_DIM, fits_hopper
-from fastweight.engines.delta.differentiation import define_differentiable
-from fastweight.engines.delta.problem import Gradients, Problem
+from fastweight.engines.delta.problem import SIGNATURE, Gradients, Problem
 from fastweight.runtime.backends import (
     CompileError,
     choose_backend,
@@ -17,6 +16,7 @@ from fastweight.runtime.backends import (
     working_context,
 )
 from fastweight.runtime.checks import check_offsets
+from fastweight.runtime.differentiation import Differentiable
 
 STATE_SPACING = 64  # a multiple of every back end's chunk
 _MODULES = {"torch": "torch_backend", "triton": "triton_backend", "hopper": "hopper.backend"}
@@ -62,7 +62,7 @@ def compute_gradients(
     return _serve("backward", forced, p, d_out, d_state)
 
 
-CHUNKED = define_differentiable("gated_delta_rule", _forward, compute_gradients)
+CHUNKED = Differentiable("gated_delta_rule", SIGNATURE, _forward, compute_gradients)
 
 
 def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ import torch
 
 from fastweight.engines.delta.config import Layer
 from fastweight.runtime.metadata import Metadata
+from fastweight.runtime.steps import count_slots
 from fastweight.tiles.scalars import scalar_strides
-from fastweight.tiles.sequences import count_slots, sequence_numbers
+from fastweight.tiles.sequences import sequence_numbers
 from fastweight.tiles.strided import STATE_ROWS, is_readable, layout_of
 
 # Each program writes its tensor descriptors to up to 2 KiB of a buffer that Triton addresses in 32

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastweight.runtime.differentiation import Signature
 from fastweight.runtime.invariance import invariant_by_default
 
 
@@ -53,6 +54,11 @@ class Problem(NamedTuple):
         rows, columns = (value_dim, key_dim) if self.state_v_first else (key_dim, value_dim)
         return self.sequences, heads, rows, columns
 
+    def empty_results(self, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+        v, shape = self.v, self.state_shape
+        final = v.new_empty(shape, dtype=self.state_dtype) if want_final_state else None
+        return v.new_empty(v.shape), final
+
 
 TENSORS = Problem._fields.index("scale")  # how many of the fields, from the first, are tensors
 SCHEMA = (
@@ -73,3 +79,6 @@ class Gradients(NamedTuple):
     initial_state: Tensor | None
     A_log: Tensor | None
     dt_bias: Tensor | None
+
+
+SIGNATURE = Signature(Problem, Gradients, SCHEMA)

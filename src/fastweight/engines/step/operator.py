@@ -10,12 +10,12 @@ from torch import Tensor
 from fastweight.engines.delta import operator as chunked
 from fastweight.engines.delta import problem
 from fastweight.engines.delta.config import MAX_KEY_DIM
-from fastweight.engines.delta.differentiation import define_differentiable
-from fastweight.engines.delta.problem import SCHEMA, Gradients, Problem
+from fastweight.engines.delta.problem import SCHEMA, SIGNATURE, Gradients, Problem
 from fastweight.engines.step import request, torch_gradients
 from fastweight.engines.step.indices import check_indices
 from fastweight.engines.step.request import MAX_TREE, Request
 from fastweight.runtime.backends import choose_backend, forced_backend, working_context
+from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.operators import define_mutation, is_plain_eager
 
 _REQUEST = (
@@ -75,8 +75,7 @@ def serve(p: Problem, r: Request) -> None:
 def _forward(
     p: Problem, want_final_state: bool, forced: str | None
 ) -> tuple[Tensor, Tensor | None]:
-    final = p.v.new_empty(p.state_shape, dtype=p.state_dtype) if want_final_state else None
-    out = p.v.new_empty(p.v.shape)
+    out, final = p.empty_results(want_final_state)
     _run(p, Request(out, final, p.initial_state), forced)
     return out, final
 
@@ -88,4 +87,4 @@ def _backward(p: Problem, d_out: Tensor, d_state: Tensor | None, forced: str | N
         return torch_gradients.backward(p, d_out, d_state)
 
 
-RECURRENT = define_differentiable("recurrent_delta_rule", _forward, _backward)
+RECURRENT = Differentiable("recurrent_delta_rule", SIGNATURE, _forward, _backward)

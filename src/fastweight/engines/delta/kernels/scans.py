@@ -8,10 +8,9 @@ from fastweight.engines.delta.kernels.segments import (
     apply_map,
     identity_map,
     map_index,
-    segment_span,
     store_map,
 )
-from fastweight.tiles.sequences import Sequences, sequence_span
+from fastweight.tiles.sequences import Sequences, segment_span, sequence_span
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided
 

@@ -12,21 +12,7 @@ import triton
 import triton.language as tl
 
 from fastweight.tiles.matmul import matmul
-from fastweight.tiles.sequences import Span
 from fastweight.tiles.windows import Window, load_tile, open_window, store_tile
-
-
-@triton.jit
-def segment_span(
-    sequence: Span, segment: tl.tensor, segments: tl.tensor, CHUNK: tl.constexpr
-) -> tuple[Span, tl.tensor]:
-    """The tokens of one of a sequence's equal segments, and the last segment that is in use."""
-    chunks = tl.maximum(tl.cdiv(sequence.length, CHUNK), 1)
-    each = tl.cdiv(chunks, segments)
-    skipped = segment * each * CHUNK
-    length = tl.minimum(sequence.length - skipped, each * CHUNK)
-    span = Span(sequence.batch, sequence.start + skipped, length, sequence.slot + segment * each)
-    return span, (chunks - 1) // each
 
 
 @triton.jit

@@ -1,0 +1,115 @@
+"""Tile sizes for the Triton kernels: a pure function of head shapes, dtype and target.
+
+They follow from registers and shared memory, and have not been tuned on a GPU.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from fastweight.engines.diagonal.problem import chunk_length
+from fastweight.runtime.device import Target, pipeline_stages
+from fastweight.runtime.launch import Variant
+
+_MOST_WALKED = 8  # tokens in an average sequence
+# A segment's map costs about half of its scan, so two segments gain little.
+_FEWEST_SEGMENTS, _MOST_SEGMENTS, _FEWEST_CHUNKS = 3, 32, 8
+
+
+class Layer(NamedTuple):
+    """What stays the same between the calls of one layer."""
+
+    query_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    exclusive: bool
+    reverse: bool
+    state_v_first: bool
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernels are specialised on, beside their arguments' types."""
+
+    query_heads: int
+    group: int  # query heads per head
+    key_dim: int
+    value_dim: int
+    exclusive: bool  # a token reads the state before its own gate
+    reverse: bool
+    state_v_first: bool
+    precision: str  # of products: "bf16", "fp16" or "fp32"
+    mild_limit: float  # the strongest sum of a chunk's gates that needs no halving
+
+    chunk: int  # tokens
+    levels: int  # of halving
+    key_block: int  # a tile's width, where it covers all key channels
+    key_step: int  # and where it covers some
+    value_block: int
+    stages: int = 1
+    cotangent: bool = False  # the scan carries the state's gradient
+    parts: int = 1  # of the logits, in a walk of slot attention
+    part_block: int = 1
+
+
+class Variants(NamedTuple):
+    prepare: Variant
+    scan: Variant
+    cotangent_scan: Variant
+    chunkwise: Variant
+    walk: Variant
+
+
+def _power_of_2(number: int, least: int) -> int:
+    return max(least, 1 << (number - 1).bit_length())
+
+
+def choose_variants(layer: Layer, target: Target) -> Variants:
+    size, chunk = layer.dtype.itemsize, chunk_length(layer.dtype, layer.key_dim)
+    half = size == 2
+    # Never under 64 in 16 bits: on Hopper, Triton can fault on several products of 32-wide tiles.
+    key_block = _power_of_2(layer.key_dim, 64 if half else 32)
+    c = Config(
+        query_heads=layer.query_heads,
+        group=layer.query_heads // layer.heads,
+        key_dim=layer.key_dim,
+        value_dim=layer.value_dim,
+        exclusive=layer.exclusive,
+        reverse=layer.reverse,
+        state_v_first=layer.state_v_first,
+        precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(layer.dtype, "fp32"),
+        mild_limit=-48.0 if half else -16.0,
+        chunk=chunk,
+        levels=chunk.bit_length() - 1,
+        key_block=key_block,
+        key_step=64 if half else 32,
+        value_block=64 if half else 16,
+    )
+    scan_bytes = chunk * size * (2 * key_block + chunk + c.value_block)
+    stages = pipeline_stages(target, scan_bytes, c.value_block * size * (key_block + chunk))
+    scan = replace(c, stages=stages)
+    step_bytes = 2 * c.value_block * size * (chunk + c.key_step)
+    chunkwise = replace(c, stages=min(pipeline_stages(target, step_bytes, 0), 2))
+    walk = replace(c, key_block=_power_of_2(layer.key_dim, 32), value_block=32)
+    return Variants(
+        prepare=Variant(c, 4, 168 if half and target.arch == 90 and key_block == 64 else None),
+        scan=Variant(scan, 4),
+        cotangent_scan=Variant(replace(scan, cotangent=True), 4),
+        chunkwise=Variant(chunkwise, 4),
+        walk=Variant(walk, walk.key_block // 16),  # with more threads than keys, no layout changes
+    )
+
+
+def is_short(tokens: int, sequences: int) -> bool:
+    """Whether a batch is better walked a token at a time."""
+    return tokens <= _MOST_WALKED * sequences
+
+
+def count_segments(c: Config, programs: int, chunks: int, multiprocessors: int) -> int:
+    """Into how many parts a scan of `programs` cuts sequences of `chunks` chunks on average."""
+    resident = multiprocessors * (2 if c.key_block <= 64 else 1)
+    segments = min(resident // max(programs, 1), chunks // _FEWEST_CHUNKS, _MOST_SEGMENTS)
+    return segments if segments >= _FEWEST_SEGMENTS else 1

@@ -1,0 +1,62 @@
+"""The work on the channels that decay, for all chunks in parallel."""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.diagonal.kernels.bands import chunk_decay
+from fastweight.engines.diagonal.kernels.pairs import pair_scores
+from fastweight.engines.diagonal.kernels.workspace import (
+    Prepared,
+    cells,
+    has_scores,
+    load_bonus,
+    load_keys,
+)
+from fastweight.tiles.layouts import tied
+from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+from fastweight.tiles.strided import Strided
+
+
+@triton.jit
+def prepare_decays(
+    q: Strided | None,
+    k: Strided,
+    g: Strided,
+    bonus,
+    sequences: Sequences,
+    prepared: Prepared,
+    scale: float,
+    C: tl.constexpr,
+) -> None:
+    """One program per slot and query head. Without `q`, only what the state needs."""
+    head = tl.program_id(0) % C.query_heads
+    span = chunk_span(sequences, tl.program_id(0) // C.query_heads, C.chunk)
+    if span.length == 0:
+        return
+    index = workspace_index(sequences, head, span.slot)
+    scores, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
+    for column in tl.range(0, C.key_block, C.key_step, num_stages=1):
+        weights = load_bonus(bonus, head, column, C.key_step, C)
+        stored = load_keys(g, span, head // C.group, column, C)
+        key = load_keys(k, span, head // C.group, column, C)
+        if q is not None:
+            query = load_keys(q, span, head, column, C)
+            key = tied(key, query)
+            own += tl.sum(query * weights * key, 1)
+        decay = chunk_decay(stored, None, C)
+        key = tied(key, decay.read)
+        carry = decay.total if C.precision == "fp32" else tl.exp(decay.total)
+        tl.store(
+            cells(prepared.carries, index, 1, C.key_block, C.key_step) + column, carry[None, :]
+        )
+        keys = cells(prepared.keys, index, C.chunk, C.key_block, C.key_step)
+        tl.store(keys + column, key * decay.write)
+        if q is not None:
+            query = tied(query, decay.read)
+            queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_step)
+            tl.store(queries + column, query * (decay.read * scale))
+            scores += pair_scores(query, key, decay, scale, C)
+    if q is not None:
+        token = tl.arange(0, C.chunk)
+        scores = tl.where(token[:, None] == token[None, :], own[:, None] * scale, scores)
+        tl.store(cells(prepared.scores, index, C.chunk, C.chunk, C.chunk), scores, has_scores(C))

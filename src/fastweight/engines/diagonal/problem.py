@@ -1,0 +1,110 @@
+"""One call of the engine, as its back ends receive it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastweight.runtime.differentiation import Signature
+from fastweight.runtime.steps import count_slots
+
+MAX_KEY_DIM = 256  # of the kernels. It bounds the channels that decay, and not the others
+
+
+class Problem(NamedTuple):
+    """`S ← diag(exp g) S + k vᵀ`, read as `o = scale · Sᵀ q`. Query head h reads `h // group`.
+
+    With a bonus u, a token reads `S + diag(u) k vᵀ` before the update instead.
+
+    A `transposed` problem reads `o = scale · S q`: q is as wide as v, and o, in the dtype of the
+    state, as wide as k. That is decay on values, with the names of keys and values swapped.
+
+    Products take the precision of v. The tensors that are as wide as k may have any float dtype.
+    """
+
+    q: Tensor  # [B, T, HQ, K]
+    k: Tensor  # [B, T, H, K]
+    v: Tensor  # [B, T, H, V]
+    g: Tensor  # [B, T, H, K]
+    initial_state: Tensor | None = None
+    bonus: Tensor | None = None  # [H, K]
+    cu_seqlens: Tensor | None = None
+    scale: float | None = None
+    reverse: bool = False
+    state_v_first: bool = False
+    recurrent: bool = False  # whether short sequences may be walked a token at a time
+    batch_invariant: bool | None = None  # None leaves it to the environment
+    transposed: bool = False
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[2] // self.k.shape[2]
+
+    @property
+    def sequences(self) -> int:
+        return self.v.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def query_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.v.dtype, torch.float32)
+
+    @property
+    def chunk(self) -> int:
+        return chunk_length(self.v.dtype, self.k.shape[3])
+
+    @property
+    def slots(self) -> int:
+        packed = self.cu_seqlens is not None
+        return count_slots(self.sequences, self.v.shape[1], packed, self.chunk)
+
+    def empty_states(self, heads: int, dtype: torch.dtype) -> Tensor:
+        """In the user's layout."""
+        dims = self.k.shape[3], self.v.shape[3]
+        rows, columns = dims[::-1] if self.state_v_first else dims
+        return self.v.new_empty((self.sequences, heads, rows, columns), dtype=dtype)
+
+    def empty_results(self, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+        final = self.empty_states(self.v.shape[2], self.state_dtype) if want_final_state else None
+        if self.transposed:
+            shape = *self.q.shape[:3], self.k.shape[3]
+            return self.v.new_empty(shape, dtype=self.state_dtype), final
+        return self.v.new_empty((*self.q.shape[:3], self.v.shape[3])), final
+
+    def empty_chunk_states(self) -> Tensor:
+        """For the state that enters each chunk. Every back end fills and reads the same format."""
+        return self.v.new_empty((self.v.shape[2], self.slots, self.v.shape[3], self.k.shape[3]))
+
+
+def chunk_length(dtype: torch.dtype, key_dim: int) -> int:
+    """An fp32 product is three of split operands, which fit in registers only in small tiles."""
+    return 64 if dtype.itemsize == 2 else 32 if key_dim <= 128 else 16
+
+
+class Gradients(NamedTuple):
+    """Contiguous gradients in their inputs' dtypes. An absent input has none.
+
+    They all have one head for each query head: a group's shares are left to be summed.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    initial_state: Tensor | None
+    bonus: Tensor | None
+
+
+SETTINGS = (
+    "Tensor? cu_seqlens, float? scale, bool reverse, bool state_v_first, bool recurrent, "
+    "bool? batch_invariant"
+)
+SIGNATURE = Signature(
+    Problem,
+    Gradients,
+    f"Tensor q, Tensor k, Tensor v, Tensor g, Tensor? initial_state, Tensor? bonus, {SETTINGS}, "
+    "bool transposed",
+)

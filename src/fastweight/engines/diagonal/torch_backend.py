@@ -1,0 +1,138 @@
+"""The PyTorch back end. Any device. States are held as `[..., V, K]`, as the kernels hold them."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.diagonal import slots
+from fastweight.engines.diagonal.problem import Gradients, Problem
+from fastweight.engines.diagonal.torch_chunks import Chunks
+from fastweight.engines.diagonal.torch_slabs import Slab, plan_slabs
+from fastweight.runtime.differentiation import Results
+
+_WEAK = -0.25  # of a chunk's whole gate
+
+
+def _read(p: Problem, slab: Slab, x: Tensor) -> Tensor:
+    """The slab's tiles, for each query head."""
+    return _for_queries(p, slab.read(x, p.state_dtype))
+
+
+def _for_queries(p: Problem, tiles: Tensor) -> Tensor:
+    shared = tiles.shape[2] < p.q.shape[2]
+    return tiles.repeat_interleave(p.group, dim=2) if shared else tiles
+
+
+def _chunks(p: Problem, slab: Slab) -> Chunks:
+    bonus = None if p.bonus is None else p.bonus.to(p.state_dtype)
+    return Chunks(_read(p, slab, p.k), _read(p, slab, p.g), bonus)
+
+
+def _user_layout(p: Problem, states: Tensor) -> Tensor:
+    """Either way."""
+    return states if p.state_v_first else states.mT
+
+
+def _working_states(p: Problem, given: Tensor | None, group: int) -> Tensor:
+    """`given` goes to the first head of each group, and the rest are zeros."""
+    shape = p.sequences, p.v.shape[2] * group, p.v.shape[3], p.k.shape[3]
+    states = p.v.new_zeros(shape, dtype=p.state_dtype)
+    if given is not None:
+        states[:, ::group] = _user_layout(p, given)
+    return states
+
+
+def _carry(states: Tensor, slab: Slab, total: Tensor, updates: Tensor, backwards: bool) -> Tensor:
+    """Move `states` through the slab, and return those that enter each chunk. It spends `updates`.
+
+    A weak decay is applied as a loss, so that it is not rounded alike in every chunk.
+    """
+    weak = total > _WEAK
+    kept, lost = total.exp().masked_fill_(weak, 1), total.expm1().masked_fill_(~weak, 0)
+    entering, order = torch.empty_like(updates), range(updates.shape[1])
+    for chunk in reversed(order) if backwards else order:
+        owners = slab.owners[:, chunk]
+        state = entering[:, chunk] = states.index_select(0, owners)
+        moved = updates[:, chunk].addcmul_(state, lost[:, chunk]).addcmul_(state, kept[:, chunk])
+        states.index_copy_(0, owners, moved)
+    return entering
+
+
+def _scan(
+    p: Problem, slabs: list[Slab], states: Tensor, kept: Tensor | None
+) -> Iterator[tuple[Slab, Chunks, Tensor, Tensor]]:
+    """Advance `states`, and yield each slab with its values and the states entering its chunks."""
+    heads = slice(None), slice(None), slice(None, None, p.group)
+    for slab in slabs:
+        chunks, v = _chunks(p, slab), _read(p, slab, p.v)
+        updates = v[heads].mT @ (chunks.k * chunks.write)[heads]
+        entering = _carry(states, slab, chunks.total[heads], updates, False)
+        if kept is not None:
+            kept[:, slab.slots] = entering.movedim(2, 0).to(kept.dtype)
+        yield slab, chunks, v, entering
+
+
+def _outputs(chunks: Chunks, q: Tensor, scores: Tensor, v: Tensor, entering: Tensor) -> Tensor:
+    return (scores @ v).add_((q * chunks.read) @ entering.mT)
+
+
+def forward(p: Problem, want_final_state: bool, keep: bool = False) -> Results:
+    """The outputs and, where they are wanted, the final state and the state entering each chunk."""
+    out, final = p.empty_results(want_final_state)
+    states, kept = _working_states(p, p.initial_state, 1), None
+    if keep:
+        kept = p.empty_chunk_states().zero_()
+    out.zero_()
+    for slab, chunks, v, entering in _scan(p, plan_slabs(p), states, kept):
+        q, entering = _read(p, slab, p.q) * p.query_scale, _for_queries(p, entering)
+        if p.transposed:
+            slab.write(out, chunks.query_gradient(q @ entering, q @ v.mT))
+        else:
+            slab.write(out, _outputs(chunks, q, chunks.scores(q), v, entering))
+    return out, None if final is None else final.copy_(_user_layout(p, states)), kept
+
+
+def backward(
+    p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | None = None
+) -> Gradients:
+    """All gradients. In a transposed problem, q and the cotangent trade places."""
+    slabs, heads = plan_slabs(p), p.q.shape[2]
+    if kept is None:
+        kept = p.empty_chunk_states()
+        for _ in _scan(p, slabs, _working_states(p, p.initial_state, 1), kept):
+            pass
+    readers, results = (d_out, p.q) if p.transposed else (p.q, d_out)
+    d = [x.new_zeros(*x.shape[:2], heads, x.shape[3]) for x in (p.q, p.k, p.v, p.g)]
+    d_states = _working_states(p, d_final, p.group)
+    d_bonus = d_states.new_zeros(heads, p.k.shape[3])
+    for slab in reversed(slabs):
+        chunks, v, d_result = _chunks(p, slab), _read(p, slab, p.v), _read(p, slab, results)
+        q = _read(p, slab, readers) * p.query_scale
+        entering = _for_queries(p, kept[:, slab.slots].movedim(0, 2).to(q.dtype))
+        d_leaving = _carry(d_states, slab, chunks.total, d_result.mT @ (q * chunks.read), True)
+        scores, d_scores = chunks.scores(q), d_result @ v.mT
+        dv = (scores.mT @ d_result).add_((chunks.k * chunks.write) @ d_leaving.mT)
+
+        carried = (entering * d_leaving).sum(-2, keepdim=True) * chunks.total.exp()
+        dg = carried.expand_as(q).clone()
+        dq = chunks.query_gradient(d_result @ entering, d_scores, q, dg).mul_(p.query_scale)
+        dk = chunks.key_gradient(v @ d_leaving, d_scores, q, dg)
+        d_own_key = d_scores.diagonal(dim1=-2, dim2=-1)[..., None] * q
+        if p.bonus is not None:
+            d_bonus += (d_own_key * chunks.k).sum((0, 1, 3))
+            d_own_key *= p.bonus[:, None].to(q.dtype)
+        if p.transposed:
+            dq = _outputs(chunks, q, scores, v, entering)
+        for whole, part in zip(d, (dq, dk.add_(d_own_key), dv, dg), strict=True):
+            slab.write(whole, part)
+
+    d_initial = None
+    if p.initial_state is not None:
+        d_initial = p.empty_states(heads, p.initial_state.dtype).copy_(_user_layout(p, d_states))
+    return Gradients._make([*d, d_initial, None if p.bonus is None else d_bonus.to(p.bonus.dtype)])
+
+
+slots_forward = functools.partial(slots.forward, forward)
+slots_backward = functools.partial(slots.backward, backward)

@@ -1,0 +1,68 @@
+"""The order in which the PyTorch back end visits chunks: many at a time, and with no host reads."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.diagonal.problem import Problem
+from fastweight.runtime.steps import packed_slots
+
+# Elements of a slab's widest tiles: few enough for a CPU's cache, and enough to keep a GPU busy.
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 23
+
+
+class Slab(NamedTuple):
+    """Consecutive chunks of some rows of the batch. Chunks and tokens are in order of travel."""
+
+    rows: Tensor  # [rows, chunks, 1]
+    tokens: Tensor  # [rows, chunks, length]
+    present: Tensor  # [rows, chunks, length]
+    owners: Tensor  # [rows, chunks]: sequences
+    slots: Tensor  # [rows, chunks]
+
+    def read(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """`[rows, chunks, heads, length, channels]`, with zeros for absent tokens."""
+        tiles = x[self.rows, self.tokens].masked_fill_(~self.present[..., None, None], 0)
+        return tiles.transpose(2, 3).contiguous().to(dtype)
+
+    def write(self, x: Tensor, tiles: Tensor) -> None:
+        """`x` is contiguous and starts as zeros: absent tokens add zero to other chunks' rows."""
+        tiles = tiles.transpose(2, 3).to(x.dtype).where(self.present[..., None, None], 0)
+        places = self.rows * x.shape[1] + self.tokens
+        x.flatten(0, 1).index_add_(0, places.flatten(), tiles.flatten(0, 2))
+
+
+def plan_slabs(p: Problem) -> list[Slab]:
+    """For batch invariance each holds one whole chunk, as library calls round by their shapes."""
+    (batch, tokens, heads, _), length = p.q.shape, p.chunk
+    if tokens == 0 or p.sequences == 0:
+        return []
+    slots = torch.arange(p.slots, device=p.v.device).view(batch, -1)
+    rows = slots // slots.shape[1]
+    if p.cu_seqlens is None:
+        places = torch.arange(slots.shape[1] * length, device=slots.device).view(-1, length)
+        places, owners = places.expand(batch, -1, -1), rows
+        places, present = places.clamp(max=tokens - 1), places < tokens
+    else:
+        places, present, owners = (x[None] for x in packed_slots(tokens, p.cu_seqlens, length))
+        owners = owners[..., 0]
+
+    most = 1
+    if not p.batch_invariant:
+        length = min(length, 1 << (tokens - 1).bit_length())
+        narrow, wide = sorted((p.k.shape[3], p.v.shape[3]))
+        budget = _CPU_ELEMENTS if p.v.is_cpu else _DEVICE_ELEMENTS
+        most = max(budget // (heads * max(wide, length) * max(narrow, length)), 1)
+    places, present = places[..., :length], present[..., :length]
+    if p.reverse:
+        places, present = places.flip(1, 2), present.flip(1, 2)
+        owners, slots = owners.flip(1), slots.flip(1)
+    whole = rows[..., None], places, present, owners, slots
+    lanes = min(most, batch)
+    chunks = most // lanes
+    return [
+        Slab._make(x[row : row + lanes, first : first + chunks] for x in whole)
+        for row in range(0, batch, lanes)
+        for first in range(0, slots.shape[1], chunks)
+    ]
