@@ -74,7 +74,7 @@ def kernel_backend(request, monkeypatch):
 
 @pytest.fixture(params=["torch", "triton"])
 def step_backend(request, monkeypatch):
-    """The back ends of the recurrent and serving functions."""
+    """The back ends of the recurrent, serving and diagonal-decay functions."""
     yield from _forcing(request.param, monkeypatch)
 
 

@@ -1,4 +1,4 @@
-"""NaN around buffers, to show a stray read or write."""
+"""Dispatch modes that show a stray read or write, and a needless copy."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,3 +27,18 @@ class Guarded(TorchDispatchMode):
 
     def assert_margins_untouched(self):
         assert all(b[:MARGIN].isnan().all() and b[-MARGIN:].isnan().all() for b in self.blocks)
+
+
+class WholeCopies(TorchDispatchMode):
+    """Records the operators that read all of a watched tensor and make a new one."""
+
+    def __init__(self, watched):
+        super().__init__()
+        self.watched, self.seen = {(x.data_ptr(), x.numel()) for x in watched}, []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        copies = function.__name__.startswith(("clone", "_to_copy", "copy_"))
+        read = [(x.data_ptr(), x.numel()) for x in args if isinstance(x, torch.Tensor)]
+        if copies and self.watched.intersection(read):
+            self.seen.append(function)
+        return function(*args, **(kwargs or {}))

@@ -33,6 +33,14 @@ def make(lengths=RAGGED, heads=(1, 2), dims=None, dtype="bf16", seed=0, **option
     return Case(tuple(lengths), *heads, *dims, dtype, **options).arguments(DEVICE, seed)
 
 
+def zeros(*shape, dtype=torch.bfloat16, device=DEVICE):
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def offsets(*values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
 def small_dims(backend):
     """The quickest head sizes that a back end serves."""
     return (128, 128) if backend == "hopper" else (64, 64)

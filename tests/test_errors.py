@@ -4,19 +4,11 @@ import re
 
 import pytest
 import torch
-from helpers import DEVICE, ON_GPU, assert_identical, make
+from helpers import DEVICE, ON_GPU, assert_identical, make, offsets, zeros
 
 import fastweight
 from fastweight.bench.accuracy import differentiable
 from fastweight.engines.delta.operator import backend_for
-
-
-def zeros(*shape, dtype=torch.bfloat16, device=DEVICE):
-    return torch.zeros((), dtype=dtype, device=device).expand(shape)
-
-
-def offsets(*values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def sized(tokens, width):

@@ -3,23 +3,11 @@
 import pytest
 import torch
 from helpers import ON_GPU, assert_accurate, assert_identical, make, run
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from strategies import LENGTHS, SEEDS, quick
 
 from fastweight import chunk_gated_delta_rule, use_backend
-
-LENGTHS = st.lists(st.integers(0, 70) | st.sampled_from([63, 64, 65, 128]), min_size=1, max_size=3)
-SEEDS = st.integers(0, 2**16)
-
-
-def quick(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 @quick(40)

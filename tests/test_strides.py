@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from guards import WholeCopies
 from helpers import assert_accurate, make, small_dims
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastweight.bench.accuracy import differentiable, random_cotangents
 from fastweight.engines.delta import operator
@@ -69,21 +69,6 @@ def test_expanded_cotangents(backend, kept):
         return x[tuple(index)].expand_as(x)
 
     assert_accurate(arguments, {n: expanded(x) for n, x in random_cotangents(arguments).items()})
-
-
-class WholeCopies(TorchDispatchMode):
-    """Records the operators that read all of a watched tensor and make a new one."""
-
-    def __init__(self, watched):
-        super().__init__()
-        self.watched, self.seen = {(x.data_ptr(), x.numel()) for x in watched}, []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        copies = function.__name__.startswith(("clone", "_to_copy", "copy_"))
-        read = [(x.data_ptr(), x.numel()) for x in args if isinstance(x, torch.Tensor)]
-        if copies and self.watched.intersection(read):
-            self.seen.append(function)
-        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("layout", [*IN_PLACE, "time innermost"])
