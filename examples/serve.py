@@ -14,11 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from model import CONVOLUTION, GatedDeltaNet, LanguageModel
 from torch import Tensor
 from train_lm import (
-    CONVOLUTION,
-    GatedDeltaNet,
-    LanguageModel,
     positive,
     printable,
     python_documentation,

@@ -1,6 +1,6 @@
-"""Train a small byte-level Gated DeltaNet language model, then sample from it.
+"""Train a small byte-level language model, then sample from it.
 
-    python examples/train_lm.py [--text FILE] [--steps N]
+    python examples/train_lm.py [--model gdn|gla|rwkv6|gsa] [--text FILE] [--steps N]
 
 The default text is the documentation that ships with Python. Sampling feeds one byte at a time and
 carries each layer's state, so every byte costs the same however long the text grows.
@@ -10,116 +10,12 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
+from model import MIXERS, LanguageModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import trange
-
-import fastweight
-
-BYTES = 256
-CONVOLUTION = 4
-
-
-class Memory(NamedTuple):
-    """All that a layer remembers of the past."""
-
-    recent: Tensor  # [B, CONVOLUTION - 1, channels]: the convolution's last inputs
-    state: Tensor  # [B, heads, dim, dim]
-
-
-class GatedDeltaNet(nn.Module):
-    """The token mixer of Qwen3-Next, in small."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.project = nn.Linear(width, 4 * width + 2 * heads, bias=False)
-        self.taps = nn.Parameter(torch.randn(CONVOLUTION, 3 * width) / CONVOLUTION)
-        self.A_log = nn.Parameter(torch.linspace(-2.0, 1.0, heads))
-        self.dt_bias = nn.Parameter(torch.full((heads,), -2.0))
-        self.norm = nn.RMSNorm(width // heads, eps=1e-6)
-        self.output = nn.Linear(width, width, bias=False)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The norms and gate activations are left to the kernels."""
-        return {
-            "use_qk_l2norm_in_kernel": True,
-            "use_gate_in_kernel": True,
-            "A_log": self.A_log,
-            "dt_bias": self.dt_bias,
-            "use_beta_sigmoid_in_kernel": True,
-        }
-
-    def projections(self, x: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v before the convolution, the output's gate, and the raw g and beta."""
-        width = x.shape[-1]
-        return self.project(x).split([3 * width, width, self.heads, self.heads], -1)
-
-    def split_heads(self, mixed: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v from the convolution's result."""
-        return F.silu(mixed).unflatten(-1, (3, self.heads, -1)).unbind(2)
-
-    def finish(self, o: Tensor, gate: Tensor) -> Tensor:
-        return self.output(self.norm(o.float()).flatten(2) * F.silu(gate))
-
-    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
-        batch, tokens, width = x.shape
-        qkv, gate, g, beta = self.projections(x)
-        recent = memory.recent if memory else qkv.new_zeros(batch, CONVOLUTION - 1, 3 * width)
-        history = torch.cat([recent, qkv], dim=1)
-        mixed = history[:, :tokens] * self.taps[0]
-        for shift in range(1, CONVOLUTION):
-            mixed = mixed.addcmul(history[:, shift : shift + tokens], self.taps[shift])
-        q, k, v = self.split_heads(mixed)
-        o, state = fastweight.chunk_gated_delta_rule(
-            *(q, k, v, g, beta),
-            initial_state=memory.state if memory else None,
-            output_final_state=True,
-            **self.options,
-        )
-        assert state is not None
-        return self.finish(o, gate), Memory(history[:, tokens:], state)
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.norm = nn.RMSNorm(width, eps=1e-6)
-        self.mixer = GatedDeltaNet(width, heads)
-        self.mlp = nn.Sequential(
-            nn.RMSNorm(width, eps=1e-6),
-            nn.Linear(width, 2 * width),
-            nn.GELU(),
-            nn.Linear(2 * width, width),
-        )
-
-    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
-        mixed, remembered = self.mixer(self.norm(x), memory)
-        x = x + mixed
-        return x + self.mlp(x), remembered
-
-
-class LanguageModel(nn.Module):
-    def __init__(self, width: int = 128, heads: int = 2, layers: int = 2) -> None:
-        super().__init__()
-        self.embed = nn.Embedding(BYTES, width)
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
-        self.head = nn.Sequential(nn.RMSNorm(width, eps=1e-6), nn.Linear(width, BYTES))
-
-    def forward(
-        self, text: Tensor, past: list[Memory] | None = None
-    ) -> tuple[Tensor, list[Memory]]:
-        """The logits of each next byte, and what a later call needs in order to continue."""
-        with torch.autocast("cuda", torch.bfloat16, enabled=text.is_cuda):
-            x, memories = self.embed(text), []
-            for layer, block in enumerate(self.blocks):
-                x, memory = block(x, past[layer] if past else None)
-                memories.append(memory)
-            return self.head(x).float(), memories
 
 
 def bits_per_byte(model: LanguageModel, windows: Tensor) -> Tensor:
@@ -181,7 +77,8 @@ def positive(text: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train a small Gated DeltaNet language model.")
+    parser = argparse.ArgumentParser(description="Train a small linear-attention language model.")
+    parser.add_argument("--model", choices=MIXERS, default="gdn", help="gdn is Gated DeltaNet")
     parser.add_argument("--text", type=Path, help="any file; it is read as bytes")
     parser.add_argument("--steps", type=positive, default=400)
     parser.add_argument("--batch", type=positive, default=16)
@@ -204,7 +101,7 @@ def main() -> None:
         parser.error(f"--curve: expected a file in an existing folder, got {flags.curve}")
 
     torch.manual_seed(flags.seed)
-    model = LanguageModel().to(flags.device)
+    model = LanguageModel(mixer=flags.model).to(flags.device)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     print(f"{parameters:,} parameters, {len(text):,} bytes of text, on {flags.device}")
     curve = train(model, torch.frombuffer(bytearray(text), dtype=torch.uint8), flags)

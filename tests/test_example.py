@@ -10,36 +10,40 @@ from helpers import DEVICE, ROOT, python
 
 EXAMPLE = ROOT / "examples" / "train_lm.py"
 SERVER = ROOT / "examples" / "serve.py"
+MIXERS = ["gdn", "gla", "rwkv6", "gsa"]
 
 
 def train(tmp_path, *flags, **environment):
     curve = tmp_path / "curve.json"
+    environment["OMP_NUM_THREADS"] = "1"  # other tests run beside it
     done = python(EXAMPLE, "--curve", curve, "--sample", 20, *flags, **environment)
     return done.stdout, [point["held_out"] for point in json.loads(curve.read_text())]
 
 
-def test_it_learns_a_text_in_any_encoding(tmp_path):
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_it_learns_a_text_in_any_encoding(tmp_path, mixer):
     text = tmp_path / "text.txt"
     text.write_bytes("the quick brown fox, déjà vu\r\n".encode("cp1252") * 100)
-    output, curve = train(
-        tmp_path, "--text", text, "--steps", 40, "--context", 32, "--prompt", "the q"
-    )
+    flags = "--model", mixer, "--steps", 40, "--context", 32, "--batch", 8, "--prompt", "the q"
+    output, curve = train(tmp_path, "--text", text, *flags)
     assert curve[-1] < 0.5
     assert "the quick brown fox" in output
 
 
 @pytest.mark.gpu
-def test_the_kernels_track_the_pytorch_back_end(tmp_path):
-    curves = [
-        train(tmp_path, "--steps", 100, FASTWEIGHT_BACKEND=name)[1] for name in ("triton", "torch")
-    ]
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_the_kernels_track_the_pytorch_back_end(tmp_path, mixer):
+    flags = "--model", mixer, "--steps", 100
+    curves = [train(tmp_path, *flags, FASTWEIGHT_BACKEND=name)[1] for name in ("triton", "torch")]
     assert curves[0] == pytest.approx(curves[1], rel=0.02)
     assert curves[0][-1] < 3
 
 
-def test_carrying_the_memory_equals_one_pass():
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_carrying_the_memory_equals_one_pass(mixer):
     torch.manual_seed(0)
-    model = runpy.run_path(str(EXAMPLE))["LanguageModel"]().to(DEVICE)
+    model = runpy.run_path(str(EXAMPLE.with_name("model.py")))["LanguageModel"](mixer=mixer)
+    model.to(DEVICE)
     text = torch.randint(256, (2, 75), device=DEVICE)
     pieces, memories = [], None
     for piece in text.split([70, 1, 1, 3], dim=1):
@@ -59,7 +63,7 @@ def test_bad_text(tmp_path, content, message):
 
 
 def test_speculation_gives_the_text_of_plain_decoding():
-    output = python(SERVER, "--steps", 30, "--length", 40, "--slots", 3).stdout
+    output = python(SERVER, "--steps", 30, "--length", 40, "--slots", 3, OMP_NUM_THREADS="1").stdout
     assert "Speculation gave the same text." in output
     decoding, speculation = map(int, re.findall(r"bytes in (\d+) steps", output))
     assert speculation < decoding
