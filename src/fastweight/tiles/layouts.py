@@ -1,4 +1,4 @@
-"""A hint for Triton's choice of register layouts. It changes no value."""
+"""Hints for where Triton keeps a tile. They change no finite value."""
 
 import triton
 import triton.language as tl
@@ -14,4 +14,28 @@ def tied(x: tl.tensor, other: tl.tensor) -> tl.tensor:
     if x.shape[0] == other.shape[0] and x.shape[1] == other.shape[1]:
         always = (other.to(tl.float32).to(tl.int32, bitcast=True) | 1) != 0
         x = tl.where(always, x, tl.zeros_like(x))
+    return x
+
+
+@triton.jit
+def ones_on(mask: tl.tensor) -> tl.tensor:
+    """The mask as an fp32 tile, built in the layout of a product."""
+    left, right = (
+        tl.zeros([mask.shape[0], 16], tl.bfloat16),
+        tl.zeros([16, mask.shape[1]], tl.bfloat16),
+    )
+    return tied(tl.where(mask, 1.0, 0.0), tl.dot(left, right))
+
+
+@triton.jit
+def widened(x: tl.tensor, USE: tl.constexpr) -> tl.tensor:
+    """A loaded tile, or its transpose, in fp32 and in the layout of a product.
+
+    A 16-bit tile is multiplied by the identity, so it waits in shared memory and not in registers.
+    Calls that differ in `USE` are not merged: it sets an option that only fp8 products read.
+    """
+    if x.dtype.primitive_bitwidth == 16:
+        index = tl.arange(0, x.shape[1])
+        identity = ones_on(index[:, None] == index[None, :]).to(x.dtype)
+        x = tl.dot(x, identity, max_num_imprecise_acc=USE)
     return x

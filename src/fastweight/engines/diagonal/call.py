@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.diagonal import config
-from fastweight.engines.diagonal.kernels.chunkwise import decay_gradients, read_transposed
+from fastweight.engines.diagonal.kernels.fused import fused_decays
+from fastweight.engines.diagonal.kernels.gradients import decay_gradients
 from fastweight.engines.diagonal.kernels.prepare import prepare_decays
 from fastweight.engines.diagonal.kernels.scans import scan_decays, scan_maps
+from fastweight.engines.diagonal.kernels.transposed import read_transposed
 from fastweight.engines.diagonal.kernels.walk import walk_decays
 from fastweight.engines.diagonal.kernels.workspace import Prepared
 from fastweight.engines.diagonal.problem import Problem
@@ -108,10 +110,18 @@ class Call:
             scan_decays, variant, (programs, segments), *shared, *ends, _tokens(out), states
         )
 
-    def read_transposed(self, states: Tensor, out: Tensor) -> None:
+    def fused(self, out: Tensor, final: Tensor | None) -> None:
+        p = self._p
+        self._launch(
+            *(fused_decays, self._variants.fused, (p.sequences * self._heads, 1)),
+            *(self.q, self._k, self.v, self._g, self._bonus, self._sequences),
+            *(_states(p.initial_state), _states(final), as_strided(out), p.query_scale),
+        )
+
+    def read_transposed(self, carries: Tensor, states: Tensor, out: Tensor) -> None:
         self._launch(
             *(read_transposed, self._variants.chunkwise, self._chunkwise_grid()),
-            *(self.q, self._k, self.v, self._g, self._sequences, states, as_strided(out)),
+            *(self.q, self._k, self.v, self._g, self._sequences, carries, states, as_strided(out)),
             self._p.query_scale,
         )
 
@@ -119,20 +129,21 @@ class Call:
         self,
         readers: Strided,
         results: Strided,
+        carries: Tensor,
         states: Tensor,
         d_states: Tensor,
         *tokenwise: Tensor | None,
     ) -> Tensor | None:
         """Fill dq, if it is given, dk and dg. Returns the gradient of the bonus."""
-        variant, shares = self._variants.chunkwise, None
-        c = variant.config
+        c, shares = self._variants.chunkwise.config, None
         if self._bonus is not None:
             shares = states.new_zeros((self._heads, self._slots, c.key_block), dtype=torch.float32)
-        self._launch(
-            *(decay_gradients, variant, self._chunkwise_grid()),
-            *(readers, self._k, self.v, self._g, self._bonus, results, self._sequences),
+        arguments = (
+            *(readers, self._k, self.v, self._g, self._bonus, results, self._sequences, carries),
             *(states, d_states, *map(_tokens, tokenwise), shares, self._p.query_scale),
         )
+        for variant in self._variants.chunkwise, self._variants.halving:
+            self._launch(decay_gradients, variant, self._chunkwise_grid(), *arguments)
         if shares is None or self._bonus is None:
             return None
         return shares[..., : c.key_dim].sum(1).to(self._bonus.dtype)

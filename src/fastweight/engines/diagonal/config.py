@@ -51,6 +51,8 @@ class Config:
     value_block: int
     stages: int = 1
     cotangent: bool = False  # the scan carries the state's gradient
+    halves: bool = False  # the gradients are those of the chunks that decay hard
+    wide: bool = True
     parts: int = 1  # of the logits, in a walk of slot attention
     part_block: int = 1
 
@@ -60,7 +62,9 @@ class Variants(NamedTuple):
     scan: Variant
     cotangent_scan: Variant
     chunkwise: Variant
+    halving: Variant
     walk: Variant
+    fused: Variant
 
 
 def _power_of_2(number: int, least: int) -> int:
@@ -99,7 +103,9 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         scan=Variant(scan, 4),
         cotangent_scan=Variant(replace(scan, cotangent=True), 4),
         chunkwise=Variant(chunkwise, 4),
+        halving=Variant(replace(chunkwise, halves=True), 4),
         walk=Variant(walk, walk.key_block // 16),  # with more threads than keys, no layout changes
+        fused=Variant(replace(c, stages=2), 4),
     )
 
 

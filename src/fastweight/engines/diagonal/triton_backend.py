@@ -28,8 +28,11 @@ def _forward_by_chunks(stage: Stage, p: Problem, want_final_state: bool, keep: b
         kept = p.empty_chunk_states() if p.cu_seqlens is None else p.empty_chunk_states().zero_()
     if p.transposed:
         states = call.new_chunk_states(p.v.shape[2]) if kept is None else kept
-        call.scan(call.prepare(None), p.initial_state, final, None, states)
-        call.read_transposed(states, out)
+        prepared = call.prepare(None)
+        call.scan(prepared, p.initial_state, final, None, states)
+        call.read_transposed(prepared.carries, states, out)
+    elif __import__("os").environ.get("FUSE"):
+        call.fused(out, final)
     else:
         call.scan(call.prepare(call.q), p.initial_state, final, out, kept)
     return out, final, kept
@@ -59,11 +62,12 @@ def _backward(
     if p.initial_state is not None:
         d_initial = p.empty_states(heads, p.initial_state.dtype)
     call.scan(prepared, d_final, d_initial, dv, d_states, cotangent=results)
+    carries = prepared.carries
     del prepared
 
     dq, dk, dg = new_gradient(p.q) if dq is None else dq, new_gradient(p.k), new_gradient(p.g)
     d_bonus = call.gradients(
-        readers, results, states, d_states, None if p.transposed else dq, dk, dg
+        readers, results, carries, states, d_states, None if p.transposed else dq, dk, dg
     )
     return Gradients(dq, dk, dv, dg, d_initial, d_bonus)
 

@@ -4,103 +4,111 @@ A decay is always the exponential of such a sum, so no two running sums are subt
 transposed band takes a gradient back to exactly the gates that were summed.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from fastweight.tiles.decay import exp, floored
-from fastweight.tiles.layouts import tied
-from fastweight.tiles.matmul import nearest_tf32
-
-
-class Decay(NamedTuple):
-    """A block of channels of one chunk."""
-
-    gate: tl.tensor  # as stored, but finite
-    read: tl.tensor  # from the incoming state to each token's read
-    write: tl.tensor  # from each token to the outgoing state
-    total: tl.tensor  # each channel's sum of gates
+from fastweight.tiles.layouts import ones_on
 
 
 @triton.jit
 def turns(C: tl.constexpr) -> tl.tensor:
-    """When each row of a tile is visited. Running in reverse changes only this."""
+    """When each token of a tile is visited. Running in reverse changes only this."""
     row = tl.arange(0, C.chunk)
     return C.chunk - 1 - row if C.reverse else row
 
 
 @triton.jit
-def band(first: tl.tensor, beyond: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """For each row, which columns take their turn from `first` and before `beyond`."""
-    turn = turns(C)[None, :]
-    return (turn >= first[:, None]) & (turn < beyond[:, None])
+def writes_before(C: tl.constexpr) -> tl.tensor:
+    """Whether the column's token comes before the row's."""
+    return turns(C)[None, :] < turns(C)[:, None]
 
 
 @triton.jit
-def _band_sum(
-    inside: tl.tensor, x: tl.tensor, total: tl.tensor | None, like: tl.tensor, PARTS: tl.constexpr
-) -> tl.tensor:
-    """Each bf16 part carries 8 more bits of `x`. `like` is any product."""
-    ones = tied(tl.where(inside, 1.0, 0.0), like).to(tl.bfloat16)
-    part = x.to(tl.bfloat16)
-    summed = tl.dot(ones, part, total)
-    rest = x.to(tl.float32)
-    for _ in tl.static_range(1, PARTS):
-        rest -= part
-        part = rest.to(tl.bfloat16)
-        summed = tl.dot(ones, part, summed)
-    return summed
+def within(first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For each row, whether a column takes one of the `count` turns from `first` on."""
+    return (turns(C)[None, :] - first[:, None]).to(tl.uint32) < count.to(tl.uint32)[:, None]
 
 
 @triton.jit
-def decay_in_half(
-    gate: tl.tensor, half: tl.tensor, reads: tl.tensor, like: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """From the start of each token's run of `half` to its read, or else from it to the end."""
-    PARTS: tl.constexpr = 1 if gate.dtype == tl.bfloat16 else 3 if C.precision == "fp32" else 2
+def read_band(C: tl.constexpr) -> tl.tensor:
+    """The gates between the incoming state and each row's read."""
+    band = writes_before(C) if C.exclusive else turns(C)[None, :] <= turns(C)[:, None]
+    return ones_on(band).to(tl.bfloat16)
+
+
+@triton.jit
+def write_band(C: tl.constexpr) -> tl.tensor:
+    """The gates between each row's write and the outgoing state."""
+    return ones_on(turns(C)[None, :] > turns(C)[:, None]).to(tl.bfloat16)
+
+
+@triton.jit
+def half_band(half: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The gates between each row's token and the middle of its block of `2 * half`."""
     turn = turns(C)
-    start = turn & -half
-    first = tl.where(reads, start, turn + 1)
-    beyond = tl.where(reads, turn + (0 if C.exclusive else 1), start + half)
-    return exp(_band_sum(band(first, beyond, C), gate, None, like, PARTS))
+    reads, passed = (turn & half) != 0, turn & (half - 1)
+    count = tl.where(reads, passed + (0 if C.exclusive else 1), half - 1 - passed)
+    return ones_on(within(tl.where(reads, turn - passed, turn + 1), count, C)).to(tl.bfloat16)
+
+
+@triton.jit
+def finite_gates(stored: tl.tensor) -> tl.tensor:
+    return floored(stored).to(tl.bfloat16 if stored.dtype == tl.bfloat16 else tl.float32)
+
+
+@triton.jit
+def _summed(
+    x: tl.tensor,
+    band: tl.tensor,
+    total: tl.tensor | None,
+    PARTS: tl.constexpr,
+    LEFT: tl.constexpr,
+    USE: tl.constexpr,
+) -> tl.tensor:
+    """`x @ band + total`, or without `LEFT` `band @ x`. Each bf16 part carries 8 more bits of x."""
+    for count in tl.static_range(1, PARTS + 1):
+        part = x
+        if count < PARTS:
+            part = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            x -= part
+        if LEFT:
+            total = tl.dot(part.to(tl.bfloat16), band, total, max_num_imprecise_acc=USE)
+        else:
+            total = tl.dot(band, part.to(tl.bfloat16), total)
+    return total
+
+
+@triton.jit
+def _decay(
+    gate: tl.tensor, band: tl.tensor, LEFT: tl.constexpr, USE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    PARTS: tl.constexpr = 1 if gate.dtype == tl.bfloat16 else 3 if C.precision == "fp32" else 2
+    return exp(_summed(gate, band, None, PARTS, LEFT, USE))
+
+
+@triton.jit
+def decay_by_token(gate: tl.tensor, band: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For `[tokens, channels]` gates."""
+    return _decay(gate, band, False, 0, C)
+
+
+@triton.jit
+def decay_by_channel(
+    gate: tl.tensor, band: tl.tensor, C: tl.constexpr, USE: tl.constexpr = 0
+) -> tl.tensor:
+    """For `[channels, tokens]` gates. `USE` is as in `widened`."""
+    return _decay(gate, band.T, True, USE, C)
 
 
 @triton.jit
 def add_crossings(
     d_gate: tl.tensor,
     paths: tl.tensor,
-    half: tl.tensor,
-    reads: tl.tensor,
+    band: tl.tensor,
     C: tl.constexpr,
     CANCELS: tl.constexpr = False,
 ) -> tl.tensor:
-    """Add each token's `paths`, the gradient by the log of its `decay_in_half`, to those gates."""
-    PARTS: tl.constexpr = (
-        3 if C.precision == "fp32" else 2 if CANCELS or C.precision == "fp16" else 1
-    )
-    turn = turns(C)
-    start = turn & -half
-    first = tl.where(reads, turn + (1 if C.exclusive else 0), start)
-    beyond = tl.where(reads, start + half, turn)
-    return _band_sum(band(first, beyond, C), paths, d_gate, paths, PARTS)
-
-
-@triton.jit
-def chunk_decay(stored: tl.tensor, like: tl.tensor | None, C: tl.constexpr) -> Decay:
-    gate = floored(stored).to(tl.bfloat16 if stored.dtype == tl.bfloat16 else tl.float32)
-    if like is None:
-        like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
-    read = decay_in_half(gate, C.chunk, True, like, C)
-    write = decay_in_half(gate, C.chunk, False, like, C)
-    return Decay(gate, read, write, tl.sum(gate.to(tl.float32), 0))
-
-
-@triton.jit
-def rounded(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """An operand for pairs of tokens. fp16 lacks the range, and tf32 has its precision."""
-    if C.precision == "bf16":
-        x = x.to(tl.bfloat16)
-    elif C.precision == "fp16":
-        x = nearest_tf32(x)
-    return x
+    """Add `paths`, the gradient by the log of a `decay_by_channel`, to the gates of its band."""
+    FEWEST: tl.constexpr = 2 if CANCELS or C.precision == "fp16" else 1
+    return _summed(paths, band, d_gate, 3 if C.precision == "fp32" else FEWEST, True, 0)

@@ -1,110 +1,122 @@
-"""How much each token of a chunk reads of each earlier one, and the gradients of that.
+"""How much each token of a chunk reads of each earlier one.
 
 A score is `Σ_c q[i,c] k[j,c] decay[j→i,c]`. Where the chunk's whole decay is mild, it splits into
 a factor for the reader and one for the writer, and all scores are one product. Otherwise they are
 taken by halving: pairs that straddle the middle of a block decay through that middle, so neither
 factor is above 1.
+
+No kernel has products in both arms of a branch. For those, ptxas 12.8 can derive one arm's
+addresses from registers that only the other sets.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from fastweight.engines.diagonal.kernels.bands import (
-    Decay,
-    add_crossings,
-    band,
-    decay_in_half,
-    rounded,
+    decay_by_token,
+    finite_gates,
+    half_band,
+    read_band,
     turns,
+    write_band,
+    writes_before,
 )
 from fastweight.tiles.decay import exp
-from fastweight.tiles.matmul import matmul
+from fastweight.tiles.layouts import tied, widened
+from fastweight.tiles.matmul import matmul, nearest_tf32
+
+
+class Factors(NamedTuple):
+    """Some channels of one chunk, as `[tokens, channels]`."""
+
+    query: tl.tensor
+    key: tl.tensor
+    gate: tl.tensor
+    reader: tl.tensor  # the query, scaled, and decayed from the incoming state
+    writer: tl.tensor  # the key, decayed to the outgoing state
+    total: tl.tensor  # each channel's sum of gates
+    own: tl.tensor  # each token's score with itself
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def rounded(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """An operand of `pair_product`. fp16 lacks the range, and tf32 has its precision."""
+    if C.precision == "bf16":
+        x = x.to(tl.bfloat16)
+    elif C.precision == "fp16":
+        x = nearest_tf32(x)
+    return x
+
+
+@triton.jit
+def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.constexpr) -> tl.tensor:
     if C.precision == "fp16" and is_cuda():
-        product = tl.dot(a, b, input_precision="tf32")
+        product = tl.dot(a, b, total, input_precision="tf32")
     else:
-        product = matmul(a, b)
+        product = matmul(a, b, total)
     return product
 
 
 @triton.jit
-def writes_before(C: tl.constexpr) -> tl.tensor:
-    """Whether the column's token comes before the row's."""
-    return turns(C)[None, :] < turns(C)[:, None]
-
-
-@triton.jit
-def _is_mild(decay: Decay, C: tl.constexpr) -> tl.tensor:
-    return tl.min(decay.total) > C.mild_limit
-
-
-@triton.jit
-def _undo_total(decay: Decay) -> tl.tensor:
-    """A reader's and a writer's decay together count the whole chunk once too often."""
-    return exp(-decay.total)[None, :]
-
-
-@triton.jit
-def pair_scores(
-    query: tl.tensor, key: tl.tensor, decay: Decay, scale: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """Over these channels. The diagonal, and all beyond it, is zero."""
-    reader, writer = rounded(query * (decay.read * scale), C), key * decay.write
-    if _is_mild(decay, C):
-        scores = _product(reader, rounded(writer * _undo_total(decay), C).T, C)
-        scores = tl.where(writes_before(C), scores, 0.0)
+def factors_of(
+    query: tl.tensor,
+    key: tl.tensor,
+    stored: tl.tensor,
+    bonus: tl.tensor,
+    scale: tl.tensor,
+    C: tl.constexpr,
+) -> Factors:
+    gate = finite_gates(stored)
+    read, write = decay_by_token(gate, read_band(C), C), decay_by_token(gate, write_band(C), C)
+    if C.wide:
+        wide_query, wide_key = widened(query, 0), widened(key, 0)
     else:
-        scores, turn = tl.zeros([C.chunk, C.chunk], tl.float32), turns(C)
-        for level in tl.range(C.levels, num_stages=1):
-            half = 1 << level
-            reads = (turn & half) != 0
-            factor = decay_in_half(decay.gate, half, reads, decay.read, C)
-            both = rounded(tl.where(reads[:, None], query, key) * factor, C)
-            # This is wrong for pairs that lie further apart, and their own level replaces it.
-            earlier = turn[None, :] < (turn & -half)[:, None]
-            scores = tl.where(earlier, _product(both, both.T, C), scores)
+        query, key = tied(query, read), tied(key, read)
+        wide_query, wide_key = query, key
+    own = tl.sum(wide_query * bonus[None, :] * wide_key, 1) * scale
+    total = tl.sum(gate.to(tl.float32), 0)
+    return Factors(query, key, gate, wide_query * (read * scale), wide_key * write, total, own)
+
+
+@triton.jit
+def _straddling(
+    scores: tl.tensor, f: Factors, half: tl.tensor, USE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """They are wrong for pairs that lie further apart, until their own level replaces them."""
+    turn = turns(C)
+    factor = decay_by_token(f.gate, half_band(half, C), C)
+    if C.wide:
+        both = tl.where((turn & half)[:, None] != 0, widened(f.query, USE), widened(f.key, USE))
+    else:
+        both = tl.where((turn & half)[:, None] != 0, f.query, f.key)
+    both = rounded(both * factor, C)
+    earlier = turn[None, :] < (turn & -half)[:, None]
+    return tl.where(earlier, pair_product(both, both.T, None, C), scores)
+
+
+@triton.jit
+def pair_scores(f: Factors, scale: tl.tensor, UNROLLED: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Over these channels. The diagonal, and all beyond it, is zero."""
+    # A reader's and a writer's decay together count the whole chunk once too often.
+    writer = rounded(f.writer * exp(-f.total)[None, :], C)
+    scores = pair_product(rounded(f.reader, C), writer.T, None, C)
+    scores = tl.where(writes_before(C), scores, 0.0)
+    if tl.min(f.total) < C.mild_limit:
+        scores = tl.where(writes_before(C), 0.0, scores)  # zeros, in the layout of a product
+        if UNROLLED:
+            for level in tl.static_range(C.levels):
+                scores = _straddling(scores, f, 1 << level, level + 1, C)
+        else:
+            for level in tl.range(C.levels, num_stages=1, disable_licm=True):
+                scores = _straddling(scores, f, 1 << level, 1, C)
         scores *= scale
     return scores
 
 
 @triton.jit
-def add_pair_gradients(
-    d_query: tl.tensor,
-    d_key: tl.tensor,
-    d_gate: tl.tensor,
-    d_scores: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    decay: Decay,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`d_scores` is `rounded`, and mirrored so that a writer's row holds its readers."""
-    turn = turns(C)
-    if _is_mild(decay, C):
-        write = decay.write * _undo_total(decay)
-        reader, writer = rounded(query * decay.read, C), rounded(key * write, C)
-        d_reader = _product(tl.where(writes_before(C), d_scores, 0.0), writer, C)
-        d_query += d_reader * decay.read
-        d_writer = _product(tl.where(turn[None, :] > turn[:, None], d_scores, 0.0), reader, C)
-        d_key += d_writer * write
-        # A path that starts after a gate must cancel, so both of its ends use the rounded tiles.
-        started = d_writer * writer
-        if C.exclusive:
-            d_gate -= started
-        d_gate = add_crossings(d_gate, d_reader * reader - started, C.chunk, True, C, True)
-    else:
-        for level in tl.range(C.levels, num_stages=1):
-            half = 1 << level
-            reads, opposite = (turn & half) != 0, (turn & -half) ^ half
-            factor = decay_in_half(decay.gate, half, reads, decay.read, C)
-            both = tl.where(reads[:, None], query, key)
-            straddling = tl.where(band(opposite, opposite + half, C), d_scores, 0.0)
-            d_both = _product(straddling, rounded(both * factor, C), C) * factor
-            d_query += tl.where(reads[:, None], d_both, 0.0)
-            d_key += tl.where(reads[:, None], 0.0, d_both)
-            d_gate = add_crossings(d_gate, d_both * both, half, reads, C)
-    return d_query, d_key, d_gate
+def with_own_scores(scores: tl.tensor, own: tl.tensor) -> tl.tensor:
+    token = tl.arange(0, scores.shape[0])
+    return tl.where(token[:, None] == token[None, :], own[:, None], scores)

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import chunk_decay
-from fastweight.engines.diagonal.kernels.pairs import pair_scores
+from fastweight.engines.diagonal.kernels.pairs import factors_of, pair_scores, with_own_scores
 from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
     cells,
@@ -12,7 +11,6 @@ from fastweight.engines.diagonal.kernels.workspace import (
     load_bonus,
     load_keys,
 )
-from fastweight.tiles.layouts import tied
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 
@@ -39,24 +37,18 @@ def prepare_decays(
         weights = load_bonus(bonus, head, column, C.key_step, C)
         stored = load_keys(g, span, head // C.group, column, C)
         key = load_keys(k, span, head // C.group, column, C)
-        if q is not None:
+        if q is None:
+            query = key  # a stand-in, whose uses are dropped
+        else:
             query = load_keys(q, span, head, column, C)
-            key = tied(key, query)
-            own += tl.sum(query * weights * key, 1)
-        decay = chunk_decay(stored, None, C)
-        key = tied(key, decay.read)
-        carry = decay.total if C.precision == "fp32" else tl.exp(decay.total)
-        tl.store(
-            cells(prepared.carries, index, 1, C.key_block, C.key_step) + column, carry[None, :]
-        )
-        keys = cells(prepared.keys, index, C.chunk, C.key_block, C.key_step)
-        tl.store(keys + column, key * decay.write)
+        f = factors_of(query, key, stored, weights, scale, C)
+        carries = cells(prepared.carries, index, 1, C.key_block, C.key_step)
+        tl.store(carries + column, (f.total if C.precision == "fp32" else tl.exp(f.total))[None, :])
+        tl.store(cells(prepared.keys, index, C.chunk, C.key_block, C.key_step) + column, f.writer)
         if q is not None:
-            query = tied(query, decay.read)
             queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_step)
-            tl.store(queries + column, query * (decay.read * scale))
-            scores += pair_scores(query, key, decay, scale, C)
+            tl.store(queries + column, f.reader)
+            scores, own = scores + pair_scores(f, scale, False, C), own + f.own
     if q is not None:
-        token = tl.arange(0, C.chunk)
-        scores = tl.where(token[:, None] == token[None, :], own[:, None] * scale, scores)
+        scores = with_own_scores(scores, own)
         tl.store(cells(prepared.scores, index, C.chunk, C.chunk, C.chunk), scores, has_scores(C))

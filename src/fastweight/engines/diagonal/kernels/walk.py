@@ -71,7 +71,9 @@ def walk_decays(
         written = _load(v, span, token, owner, values, C.value_dim)[:, None] * key
         moved = decayed(state, gate, C.precision == "fp32") + written
         seen = (
-            state + written * load_bonus(bonus, head, 0, C.key_block, C) if C.exclusive else moved
+            state + written * load_bonus(bonus, head, 0, C.key_block, C)[None, :]
+            if C.exclusive
+            else moved
         )
         state = moved
 

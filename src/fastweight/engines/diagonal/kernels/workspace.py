@@ -69,10 +69,10 @@ def load_keys(
 def load_bonus(
     bonus, head: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    """The weights with which a token reads its own key, as a row."""
+    """The weights with which a token reads its own key."""
     if bonus is None:
         weights = tl.full([WIDTH], 1.0, tl.float32)
     else:
         channels = column + tl.arange(0, WIDTH)
         weights = tl.load(bonus + head * C.key_dim + channels, channels < C.key_dim, 0.0)
-    return weights.to(tl.float32)[None, :]
+    return weights.to(tl.float32)

@@ -1,0 +1,59 @@
+"""The output of a problem whose values decay."""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.diagonal.kernels.bands import (
+    decay_by_channel,
+    finite_gates,
+    read_band,
+    turns,
+    write_band,
+    writes_before,
+)
+from fastweight.engines.diagonal.kernels.channels import (
+    diagonal,
+    find_place,
+    halving_level,
+    load_carry,
+    load_channels,
+    store_channels,
+    sum_over_values,
+)
+from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
+from fastweight.tiles.layouts import tied
+from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.strided import Strided
+
+
+@triton.jit
+def read_transposed(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    g: Strided,
+    sequences: Sequences,
+    carries,
+    states,
+    out: Strided,
+    scale: float,
+    C: tl.constexpr,
+) -> None:
+    """`scale * S q`, which is the gradient of a query whose cotangent is q."""
+    place = find_place(sequences, C)
+    if place.span.length == 0:
+        return
+    gate, key = load_channels(g, place, place.owner, C), load_channels(k, place, place.owner, C)
+    carry, mild = load_carry(carries, place, C)
+    sums = sum_over_values(v, q, sequences, states, None, place, scale, C)
+    gate, key = finite_gates(gate), tied(key, sums.readers)
+    weights = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
+    writer = key * decay_by_channel(gate, write_band(C), C) * tl.where(mild, 1 / carry, 0.0)
+    result = pair_product(rounded(writer, C), weights.T, sums.readers, C)
+    result *= decay_by_channel(gate, read_band(C), C)
+    result += diagonal(sums.scores)[None, :] * key
+    if not mild:
+        for level in tl.range(C.levels, num_stages=1):
+            _, factor, _, read = halving_level(1 << level, weights, key, gate, C)
+            result = tl.where((turns(C) >> level & 1)[None, :] != 0, result + read * factor, result)
+    store_channels(out, place, result, C)
