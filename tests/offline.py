@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import triton
+from miscompiles import miscompiled_products
 from triton.backends.compiler import GPUTarget
 
 from fastweight.bench.accuracy import differentiable, evaluate, random_cotangents
@@ -56,9 +57,9 @@ def dump(compiled, option):
         return subprocess.check_output(command, text=True)
 
 
-def is_serialised(compiled):
-    """Whether ptxas ran out of registers and so waits after every Hopper product instruction."""
-    products = re.findall(r"HGMMA.*", dump(compiled, "-sass"))
+def is_serialised(sass):
+    """Whether ptxas waits after every Hopper product instruction, as it does short of registers."""
+    products = re.findall(r"HGMMA.*", sass)
     return len(products) > 1 and all("gsb0" in product for product in products)
 
 
@@ -97,6 +98,38 @@ def train(backend, case):
     backend.backward(problem, *random_cotangents(arguments).values())
 
 
+def run(fields):
+    """Launch the kernels of a case, and return it."""
+    fields = {"lengths": (70, 70)} | fields
+    backend, task = fields.pop("backend", None), fields.pop("task", None)
+    if "model" in fields:
+        case = DiagonalCase(**{"heads": 2, "key_dim": 64, "value_dim": 64} | fields)
+        arguments = case.arguments("cpu")
+        evaluate(case.operator, arguments, random_cotangents(arguments))
+        return case
+    case = Case(**{"key_heads": 1, "value_heads": 2} | fields)
+    if task:
+        serve(task, ServingCase(task, case, len(case.lengths)).arguments("cpu"))
+    else:
+        train(hopper_backend if backend == "hopper" else triton_backend, case)
+    return case
+
+
+def describe(kernel):
+    registers, spills = registers_and_spills(kernel)
+    sass = dump(kernel, "-sass") if "wgmma" in kernel.asm.get("ptx", "") else ""
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spill_bytes": spills,
+        "scratch": getattr(kernel.metadata, "global_scratch_size", 0),
+        "serialised": is_serialised(sass),
+        "miscompiled": miscompiled_products(sass) if sass else [],
+        "races": "ttir" in kernel.asm and races_with_prefetch(kernel),  # not in Gluon
+    }
+
+
 def main(name, *cases):
     target, used = TARGETS[name], {}
     triton.runtime.driver.set_active(Driver(target))
@@ -115,27 +148,9 @@ def main(name, *cases):
     launch.Launcher.__call__ = checked_call
     report = []
     for fields in map(json.loads, cases):
-        known, hopper = set(used), fields.pop("backend", None) == "hopper"
-        task = fields.pop("task", None)
-        if "model" in fields:
-            defaults = {"lengths": (70, 70), "heads": 2, "key_dim": 64, "value_dim": 64}
-            case = DiagonalCase(**defaults | fields)
-            arguments = case.arguments("cpu")
-            evaluate(case.operator, arguments, random_cotangents(arguments))
-        else:
-            case = Case(**{"lengths": (70, 70), "key_heads": 1, "value_heads": 2} | fields)
-            if task:
-                serve(task, ServingCase(task, case, len(case.lengths)).arguments("cpu"))
-            else:
-                train(hopper_backend if hopper else triton_backend, case)
-        for kernel in (kernel for key, kernel in used.items() if key not in known):
-            registers, spills = registers_and_spills(kernel)
-            entry = {"case": str(case), "kernel": kernel.name, "shared": kernel.metadata.shared}
-            entry |= {"registers": registers, "spill_bytes": spills}
-            entry["scratch"] = getattr(kernel.metadata, "global_scratch_size", 0)
-            if hopper:
-                entry["serialised"] = is_serialised(kernel)
-            report.append(entry | {"races": not hopper and races_with_prefetch(kernel)})
+        known = set(used)
+        case = {"case": str(run(fields))}
+        report += [case | describe(kernel) for key, kernel in used.items() if key not in known]
     print("[\n" + ",\n".join(map(json.dumps, report)) + "\n]")
 
 

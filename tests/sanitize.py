@@ -8,6 +8,7 @@ tensor is an allocation of its own, so the tool knows its bounds.
 
 import sys
 
+import diagonal
 import torch
 from helpers import HAS_HOPPER, make, run
 from pools import assert_commit, assert_update, assert_verify, make_update
@@ -32,6 +33,10 @@ LAYERS = [
     ("hopper", {"fused": True, "state_v_first": True}, [RAGGED, LONG, MANY]),
     ("serving", {"dims": (100, 100)}, DRAFTS),
     ("serving", {"dims": (128, 128), "fused": True, "state_v_first": True}, DRAFTS),
+    ("rwkv6", {}, [RAGGED, LONG, (0, 2), (67,) * 132]),
+    ("rwkv6", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED, (0, 2)]),
+    ("gla", {"dims": (200, 136), "dtype": "fp16", "state_v_first": True}, [RAGGED, (0, 2)]),
+    ("gsa", {"dims": (100, 136), "slots": 48}, [RAGGED, LONG, (0, 2)]),
 ]
 
 
@@ -45,6 +50,13 @@ def serve(lengths, layer):
     assert_commit(drafts, [length - 1 for length in lengths])
 
 
+def decay(model, lengths, layer):
+    """Mild and hard chunks. Many sequences make a dense batch, which takes the fused kernel."""
+    arguments = diagonal.make(model, lengths, packed=len(lengths) < 100, **layer)
+    diagonal.gate_of(arguments)[:, -1] *= 1000
+    assert all(x.isfinite().all() for x in diagonal.run(arguments | {"reverse": False}).values())
+
+
 if __name__ == "__main__":
     for index in map(int, sys.argv[1:] or range(len(LAYERS))):
         backend, layer, batches = LAYERS[index]
@@ -53,6 +65,8 @@ if __name__ == "__main__":
         for lengths in batches:
             if backend == "serving":
                 serve(lengths, layer)
+            elif backend in diagonal.MODELS:
+                decay(backend, lengths, layer)
             else:
                 with use_backend(backend):
                     results = run(make(lengths, **layer))

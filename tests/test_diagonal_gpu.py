@@ -99,6 +99,7 @@ def test_no_recompile(triton_backend, monkeypatch, model, packed):
 
 LARGE_GRIDS = {
     "rwkv6": ("rwkv6", {"heads": 32}),
+    "rwkv6, fused": ("rwkv6", {"lengths": [300] * 128, "packed": False}),
     "rwkv6, split": ("rwkv6", {"lengths": [8191]}),
     "rwkv6, walked": ("rwkv6", {"lengths": [1, 3, 0, 8] * 20, "heads": 32}),
     "rwkv6, 100": ("rwkv6", {"dims": (100, 100), "lengths": [700, 37, 1, 300] * 8}),

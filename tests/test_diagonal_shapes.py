@@ -2,11 +2,20 @@
 
 import pytest
 import torch
-from diagonal import assert_accurate, each_model, gate_of, make, part_of, run
-from helpers import DEVICE, ON_GPU, assert_identical
+from diagonal import (
+    assert_accurate,
+    each_model,
+    exact_results,
+    gate_of,
+    make,
+    operator_for,
+    part_of,
+    run,
+)
+from helpers import DEVICE, ON_GPU, assert_identical, assert_within_bounds
 
 import fastweight
-from fastweight.bench.accuracy import random_cotangents
+from fastweight.bench.accuracy import evaluate, random_cotangents
 from fastweight.engines.diagonal import config
 
 
@@ -84,6 +93,20 @@ def test_segments(triton_backend, monkeypatch, model, segments, options):
     arguments = make(model, [0, 200, 5], state_v_first=bool(options)) | options
     gate_of(arguments).mul_(0.05)
     assert_accurate(arguments)
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes", "options"),
+    [("rwkv6", {}, {}), ("gla", {"dims": (48, 20), "state_v_first": True}, {"reverse": True})],
+    ids=str,
+)
+def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, options):
+    monkeypatch.setattr(config, "fills_whole_waves", lambda *_: True)
+    arguments = make(model, [131, 131], packed=False, **sizes) | options
+    gate_of(arguments)[:, 70] *= 1000
+    results = evaluate(operator_for(arguments), arguments, None)
+    exact = exact_results(arguments)
+    assert_within_bounds(results, {name: exact[name] for name in results}, torch.bfloat16)
 
 
 @each_model

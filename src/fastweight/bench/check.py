@@ -66,6 +66,9 @@ def diagonal_cases(device: torch.device) -> list[DiagonalCase]:
     if device.type == "cuda":
         changes.append({"lengths": (2500,)})
     cases = [replace(case, **change) for case in (rwkv6, gsa, gla) for change in changes]
+    if device.type == "cuda":  # and a dense batch that fills it
+        dense = replace(rwkv6, lengths=(70,) * multiprocessors_of(device), packed=False)
+        cases += [dense, replace(dense, hard=True)]
     return [*cases, replace(rwkv6, dtype="fp16"), replace(rwkv6, dtype="fp32")]
 
 

@@ -18,17 +18,13 @@ def tied(x: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ones_on(mask: tl.tensor) -> tl.tensor:
-    """The mask as an fp32 tile, built in the layout of a product."""
-    left, right = (
-        tl.zeros([mask.shape[0], 16], tl.bfloat16),
-        tl.zeros([16, mask.shape[1]], tl.bfloat16),
-    )
-    return tied(tl.where(mask, 1.0, 0.0), tl.dot(left, right))
+def ones_on(mask: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A bf16 tile of the mask, built in the layout of the product `like`."""
+    return tied(tl.where(mask, 1.0, 0.0), like).to(tl.bfloat16)
 
 
 @triton.jit
-def widened(x: tl.tensor, USE: tl.constexpr) -> tl.tensor:
+def widened(x: tl.tensor, like: tl.tensor, USE: tl.constexpr) -> tl.tensor:
     """A loaded tile, or its transpose, in fp32 and in the layout of a product.
 
     A 16-bit tile is multiplied by the identity, so it waits in shared memory and not in registers.
@@ -36,6 +32,6 @@ def widened(x: tl.tensor, USE: tl.constexpr) -> tl.tensor:
     """
     if x.dtype.primitive_bitwidth == 16:
         index = tl.arange(0, x.shape[1])
-        identity = ones_on(index[:, None] == index[None, :]).to(x.dtype)
+        identity = tied(tl.where(index[:, None] == index[None, :], 1.0, 0.0), like).to(x.dtype)
         x = tl.dot(x, identity, max_num_imprecise_acc=USE)
     return x

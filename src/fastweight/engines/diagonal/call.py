@@ -65,7 +65,7 @@ class Call:
         return -(-self._p.v.shape[3] // variant.config.value_block)
 
     def _chunkwise_grid(self) -> Grid:
-        c = self._variants.chunkwise.config
+        c = self._variants.mild_gradients.config
         return self._slots * self._heads * -(-c.key_dim // c.key_step), 1
 
     def new_chunk_states(self, heads: int) -> Tensor:
@@ -110,20 +110,34 @@ class Call:
             scan_decays, variant, (programs, segments), *shared, *ends, _tokens(out), states
         )
 
+    @property
+    def can_fuse(self) -> bool:
+        """One long sequence of a packed batch would keep the whole GPU waiting."""
+        return self._variants.fused is not None and self._p.cu_seqlens is None
+
+    @property
+    def fills_the_gpu(self) -> bool:
+        programs = self._p.sequences * self._heads
+        return config.fills_whole_waves(programs, multiprocessors_of(self._device))
+
     def fused(self, out: Tensor, final: Tensor | None) -> None:
-        p = self._p
+        p, variant = self._p, self._variants.fused
+        assert variant is not None
         self._launch(
-            *(fused_decays, self._variants.fused, (p.sequences * self._heads, 1)),
+            *(fused_decays, variant, (p.sequences * self._heads, 1)),
             *(self.q, self._k, self.v, self._g, self._bonus, self._sequences),
             *(_states(p.initial_state), _states(final), as_strided(out), p.query_scale),
         )
 
-    def read_transposed(self, carries: Tensor, states: Tensor, out: Tensor) -> None:
+    def read_transposed(self, carries: Tensor, states: Tensor, out: Tensor) -> Tensor:
+        """The softmax's result, which may be `out`."""
+        variant = self._variants.transposed
         self._launch(
-            *(read_transposed, self._variants.chunkwise, self._chunkwise_grid()),
+            *(read_transposed, variant, self._chunkwise_grid()),
             *(self.q, self._k, self.v, self._g, self._sequences, carries, states, as_strided(out)),
             self._p.query_scale,
         )
+        return out if variant.config.key_dim <= variant.config.key_step else out.softmax(-1)
 
     def gradients(
         self,
@@ -135,14 +149,14 @@ class Call:
         *tokenwise: Tensor | None,
     ) -> Tensor | None:
         """Fill dq, if it is given, dk and dg. Returns the gradient of the bonus."""
-        c, shares = self._variants.chunkwise.config, None
+        c, shares = self._variants.mild_gradients.config, None
         if self._bonus is not None:
             shares = states.new_zeros((self._heads, self._slots, c.key_block), dtype=torch.float32)
         arguments = (
             *(readers, self._k, self.v, self._g, self._bonus, results, self._sequences, carries),
             *(states, d_states, *map(_tokens, tokenwise), shares, self._p.query_scale),
         )
-        for variant in self._variants.chunkwise, self._variants.halving:
+        for variant in self._variants.mild_gradients, self._variants.hard_gradients:
             self._launch(decay_gradients, variant, self._chunkwise_grid(), *arguments)
         if shares is None or self._bonus is None:
             return None

@@ -1,6 +1,6 @@
 """Tile sizes for the Triton kernels: a pure function of head shapes, dtype and target.
 
-They follow from registers and shared memory, and have not been tuned on a GPU.
+They were tuned on an H200. For other GPUs they follow from registers and shared memory.
 """
 
 from dataclasses import dataclass, replace
@@ -52,7 +52,6 @@ class Config:
     stages: int = 1
     cotangent: bool = False  # the scan carries the state's gradient
     halves: bool = False  # the gradients are those of the chunks that decay hard
-    wide: bool = True
     parts: int = 1  # of the logits, in a walk of slot attention
     part_block: int = 1
 
@@ -61,10 +60,11 @@ class Variants(NamedTuple):
     prepare: Variant
     scan: Variant
     cotangent_scan: Variant
-    chunkwise: Variant
-    halving: Variant
+    mild_gradients: Variant
+    hard_gradients: Variant
+    transposed: Variant
     walk: Variant
-    fused: Variant
+    fused: Variant | None
 
 
 def _power_of_2(number: int, least: int) -> int:
@@ -92,21 +92,32 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         key_step=64 if half else 32,
         value_block=64 if half else 16,
     )
+    hopper = half and target.arch == 90
     scan_bytes = chunk * size * (2 * key_block + chunk + c.value_block)
     stages = pipeline_stages(target, scan_bytes, c.value_block * size * (key_block + chunk))
-    scan = replace(c, stages=stages)
-    step_bytes = 2 * c.value_block * size * (chunk + c.key_step)
-    chunkwise = replace(c, stages=min(pipeline_stages(target, step_bytes, 0), 2))
+    scan, warps = replace(c, stages=stages), 8 if hopper and key_block == 256 else 4
+    wide_scan = replace(scan, value_block=128) if warps == 8 and layer.value_dim > 64 else scan
+    step_stages = pipeline_stages(target, 2 * c.value_block * size * (chunk + c.key_step), 0)
+    gradients = replace(c, stages=min(step_stages, 2))
     walk = replace(c, key_block=_power_of_2(layer.key_dim, 32), value_block=32)
+    if walk.key_block <= 64 and layer.value_dim >= 256:
+        walk = replace(walk, value_block=64)
+    fuses = hopper and c.precision == "bf16" and max(layer.key_dim, layer.value_dim) <= 64
     return Variants(
-        prepare=Variant(c, 4, 168 if half and target.arch == 90 and key_block == 64 else None),
-        scan=Variant(scan, 4),
-        cotangent_scan=Variant(replace(scan, cotangent=True), 4),
-        chunkwise=Variant(chunkwise, 4),
-        halving=Variant(replace(chunkwise, halves=True), 4),
-        walk=Variant(walk, walk.key_block // 16),  # with more threads than keys, no layout changes
-        fused=Variant(replace(c, stages=2), 4),
+        prepare=Variant(c, 4, 168 if hopper and key_block == 64 else None),
+        scan=Variant(wide_scan, warps),
+        cotangent_scan=Variant(replace(scan, cotangent=True), warps),
+        mild_gradients=Variant(gradients, 4),
+        hard_gradients=Variant(replace(gradients, halves=True), 4),
+        transposed=Variant(replace(c, stages=step_stages), 4),
+        walk=Variant(walk, min(walk.key_block // 16, 4)),
+        fused=Variant(replace(c, stages=2), 4) if fuses else None,
     )
+
+
+def fills_whole_waves(programs: int, multiprocessors: int) -> bool:
+    """Whether the fused kernel, two to a multiprocessor, leaves at most a fifth of the GPU idle."""
+    return 4 * (-programs % (2 * multiprocessors)) <= programs
 
 
 def is_short(tokens: int, sequences: int) -> bool:

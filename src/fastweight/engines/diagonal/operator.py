@@ -21,13 +21,14 @@ def _module(backend: str) -> Any:
 
 
 def backend_for(forced: str | None, q: Tensor, s: Tensor | None = None) -> str:
-    """The kernels serve only on request, as they have not been verified on a GPU."""
-    name = requested_backend(forced)
-    if name in ("auto", "torch"):
-        return "torch"
-    if s is not None and s.shape[3] > MAX_KEY_DIM:
+    """The kernels bound the channels that decay: those of s, if there is one."""
+    if s is None:
+        return choose_backend(forced, q, MAX_KEY_DIM, False)
+    if s.shape[3] <= MAX_KEY_DIM:
+        return choose_backend(forced, q, q.shape[3], False)
+    if (name := requested_backend(forced)) not in ("auto", "torch"):
         raise fail("s", f"at most {MAX_KEY_DIM} slots on the {name} back end", s.shape[3])
-    return choose_backend(name, q, MAX_KEY_DIM if s is None else q.shape[3], False)
+    return "torch"
 
 
 def _serve(job: str, p: Problem | SlotProblem, *arguments: Any) -> Any:

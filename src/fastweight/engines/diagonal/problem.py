@@ -17,7 +17,8 @@ class Problem(NamedTuple):
     With a bonus u, a token reads `S + diag(u) k vᵀ` before the update instead.
 
     A `transposed` problem reads `o = scale · S q`: q is as wide as v, and o, in the dtype of the
-    state, as wide as k. That is decay on values, with the names of keys and values swapped.
+    state, as wide as k. That is decay on values, with the names of keys and values swapped. Its
+    forward pass returns the softmax of o, and its backward pass takes the gradient of o itself.
 
     Products take the precision of v. The tensors that are as wide as k may have any float dtype.
     """

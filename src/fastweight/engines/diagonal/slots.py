@@ -97,9 +97,7 @@ SIGNATURE = Signature(
 def forward(run: Callable[..., Results], p: SlotProblem, want_final_state: bool) -> Results:
     """`run` is a back end's forward pass."""
     first, second = p.passes(*p.writes())
-    logits, keys, kept_keys = run(first, want_final_state, p.checkpoint_level <= _KEEPS_KEYS)
-    weights = logits.softmax(-1)
-    del logits
+    weights, keys, kept_keys = run(first, want_final_state, p.checkpoint_level <= _KEEPS_KEYS)
     second = second._replace(q=weights)
     out, values, kept_values = run(second, want_final_state, p.checkpoint_level <= _KEEPS_VALUES)
     return out, keys, values, weights, kept_keys, kept_values

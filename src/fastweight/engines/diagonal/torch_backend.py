@@ -91,6 +91,7 @@ def forward(p: Problem, want_final_state: bool, keep: bool = False) -> Results:
             slab.write(out, chunks.query_gradient(q @ entering, q @ v.mT))
         else:
             slab.write(out, _outputs(chunks, q, chunks.scores(q), v, entering))
+    out = out.softmax(-1) if p.transposed else out
     return out, None if final is None else final.copy_(_user_layout(p, states)), kept
 
 

@@ -12,7 +12,7 @@ from fastweight.runtime.differentiation import Results
 from fastweight.runtime.rehearsal import Stage, rehearsed
 from fastweight.tiles.strided import as_strided
 
-_WALK = 1  # the second schedule of a forward pass. The first is by chunks
+_WALK, _FUSED = 1, 2  # schedules of a forward pass. The first is by chunks, in several kernels
 
 
 def _walks(stage: Stage, p: Problem) -> bool:
@@ -20,6 +20,12 @@ def _walks(stage: Stage, p: Problem) -> bool:
         return stage.schedule == _WALK
     tokens = p.v.shape[0] * p.v.shape[1]
     return p.recurrent and not p.batch_invariant and config.is_short(tokens, p.sequences)
+
+
+def _fuses(stage: Stage, p: Problem, call: Call) -> bool:
+    if stage.schedule is not None:
+        return call.can_fuse and stage.schedule == _FUSED
+    return call.can_fuse and not p.batch_invariant and call.fills_the_gpu
 
 
 def _forward_by_chunks(stage: Stage, p: Problem, want_final_state: bool, keep: bool) -> Results:
@@ -30,9 +36,7 @@ def _forward_by_chunks(stage: Stage, p: Problem, want_final_state: bool, keep: b
         states = call.new_chunk_states(p.v.shape[2]) if kept is None else kept
         prepared = call.prepare(None)
         call.scan(prepared, p.initial_state, final, None, states)
-        call.read_transposed(prepared.carries, states, out)
-    elif __import__("os").environ.get("FUSE"):
-        call.fused(out, final)
+        out = call.read_transposed(prepared.carries, states, out)
     else:
         call.scan(call.prepare(call.q), p.initial_state, final, out, kept)
     return out, final, kept
@@ -75,13 +79,16 @@ def _backward(
 backward = rehearsed(schedules=1)(_backward)
 
 
-@rehearsed(schedules=2)
+@rehearsed(schedules=3)
 def forward(stage: Stage, p: Problem, want_final_state: bool) -> Results:
     """The outputs, and the final state if it is wanted."""
-    if not _walks(stage, p):
-        return _forward_by_chunks(stage, p, want_final_state, keep=False)
-    out, final = p.empty_results(want_final_state)
-    Call(stage, p).walk(out, final)
+    call, (out, final) = Call(stage, p), p.empty_results(want_final_state)
+    if _walks(stage, p):
+        call.walk(out, final)
+    elif _fuses(stage, p, call):
+        call.fused(out, final)
+    else:
+        call.scan(call.prepare(call.q), p.initial_state, final, out, None)
     return out, final
 
 

@@ -31,25 +31,33 @@ def within(first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def read_band(C: tl.constexpr) -> tl.tensor:
-    """The gates between the incoming state and each row's read."""
-    band = writes_before(C) if C.exclusive else turns(C)[None, :] <= turns(C)[:, None]
-    return ones_on(band).to(tl.bfloat16)
+def _hidden_turns(C: tl.constexpr) -> tl.tensor:
+    """The added zero keeps a band's entries from being constants.
+
+    ptxas 12.8 can leave those unset in a left operand that two products share.
+    """
+    return turns(C) + tl.program_id(2)
 
 
 @triton.jit
-def write_band(C: tl.constexpr) -> tl.tensor:
+def read_band(like: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The gates between the incoming state and each row's read. `like` is any product."""
+    return ones_on(turns(C)[None, :] < _hidden_turns(C)[:, None] + (0 if C.exclusive else 1), like)
+
+
+@triton.jit
+def write_band(like: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The gates between each row's write and the outgoing state."""
-    return ones_on(turns(C)[None, :] > turns(C)[:, None]).to(tl.bfloat16)
+    return ones_on(turns(C)[None, :] > _hidden_turns(C)[:, None], like)
 
 
 @triton.jit
-def half_band(half: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def half_band(half: tl.tensor, like: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The gates between each row's token and the middle of its block of `2 * half`."""
-    turn = turns(C)
+    turn = _hidden_turns(C)
     reads, passed = (turn & half) != 0, turn & (half - 1)
     count = tl.where(reads, passed + (0 if C.exclusive else 1), half - 1 - passed)
-    return ones_on(within(tl.where(reads, turn - passed, turn + 1), count, C)).to(tl.bfloat16)
+    return ones_on(within(tl.where(reads, turn - passed, turn + 1), count, C), like)
 
 
 @triton.jit

@@ -126,13 +126,18 @@ def sum_over_values(
 
 @triton.jit
 def halving_level(
-    half: tl.tensor, d_scores: tl.tensor, both: tl.tensor, gate: tl.tensor, C: tl.constexpr
+    half: tl.tensor,
+    like: tl.tensor,
+    d_scores: tl.tensor,
+    both: tl.tensor,
+    gate: tl.tensor,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A level's band, its decay, the decayed `both` and that tile's gradient.
 
     `both` holds the level's readers and writers, and a row of `d_scores` a token's partners.
     """
-    band = half_band(half, C)
+    band = half_band(half, like, C)
     factor = decay_by_channel(gate, band, C)
     decayed = rounded(tied(both, factor) * factor, C)
     opposite = (turns(C) & -half) ^ half

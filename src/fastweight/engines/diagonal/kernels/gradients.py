@@ -57,14 +57,16 @@ def _by_one_product(
 ) -> None:
     """To fit in registers, each result is stored as soon as it is known."""
     d_scores = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
-    reads, writes, undo = read_band(C), write_band(C), 1 / x.carry
-    key = widened(x.key, 1)
+    reads, writes, undo = read_band(sums.scores, C), write_band(sums.scores, C), 1 / x.carry
+    key = widened(x.key, sums.scores, 1)
     writer = rounded(key * decay_by_channel(x.gate, writes, C) * undo, C)
     d_reader = pair_product(writer, d_scores.T, sums.readers, C)
     read = decay_by_channel(x.gate, reads, C)
     if dq is not None:
-        store_channels(dq, place, d_reader * read + x.d_own * x.bonus * widened(x.key, 2), C)
-    reader = rounded(widened(x.query, 1) * read, C)
+        store_channels(
+            dq, place, d_reader * read + x.d_own * x.bonus * widened(x.key, sums.scores, 2), C
+        )
+    reader = rounded(widened(x.query, sums.scores, 1) * read, C)
 
     # A path that starts after a gate must cancel, so both of its ends use the rounded tiles.
     d_writer = pair_product(reader, d_scores, None, C)
@@ -75,7 +77,7 @@ def _by_one_product(
     d_gate = add_crossings(d_gate, sums.writers * x.carry * writer, writes, C)
     store_channels(dg, place, d_gate, C)
     d_key = (sums.writers + d_writer * undo) * decay_by_channel(x.gate, writes, C, 1)
-    store_channels(dk, place, d_key + x.d_own * x.bonus * widened(x.query, 2), C)
+    store_channels(dk, place, d_key + x.d_own * x.bonus * widened(x.query, sums.scores, 2), C)
 
 
 @triton.jit
@@ -90,19 +92,21 @@ def _by_halving(
 ) -> None:
     d_scores = rounded(sums.scores, C)
     d_scores = tl.where(writes_before(C), d_scores, tied(d_scores.T, sums.scores))
-    reads, writes = read_band(C), write_band(C)
+    reads, writes = read_band(sums.scores, C), write_band(sums.scores, C)
     d_query = sums.readers * decay_by_channel(x.gate, reads, C)
     d_key = sums.writers * decay_by_channel(x.gate, writes, C)
     d_gate = tl.broadcast_to(sums.carry * x.carry, d_key.shape)
-    d_gate = add_crossings(d_gate, d_query * widened(x.query, 1), reads, C)
-    key = widened(x.key, 1)
+    d_gate = add_crossings(d_gate, d_query * widened(x.query, sums.scores, 1), reads, C)
+    key = widened(x.key, sums.scores, 1)
     d_query += x.d_own * x.bonus * key
     d_gate = add_crossings(d_gate, d_key * key, writes, C)
-    d_key += x.d_own * x.bonus * widened(x.query, 2)
+    d_key += x.d_own * x.bonus * widened(x.query, sums.scores, 2)
     for level in tl.range(C.levels, num_stages=1, disable_licm=True):
         is_reader = (turns(C) >> level & 1)[None, :] != 0
-        both = tl.where(is_reader, widened(x.query, 3), widened(x.key, 3))
-        band, factor, decayed, d_decayed = halving_level(1 << level, d_scores, both, x.gate, C)
+        both = tl.where(is_reader, widened(x.query, sums.scores, 3), widened(x.key, sums.scores, 3))
+        band, factor, decayed, d_decayed = halving_level(
+            1 << level, sums.scores, d_scores, both, x.gate, C
+        )
         d_query = tl.where(is_reader, d_query + d_decayed * factor, d_query)
         d_key = tl.where(is_reader, d_key, d_key + d_decayed * factor)
         d_gate = add_crossings(d_gate, d_decayed * decayed, band, C)
@@ -142,7 +146,7 @@ def decay_gradients(
     gate = tied(gate, sums.readers)
     d_own = diagonal(sums.scores)[None, :]
     if bonus is not None:
-        shares = tl.sum(d_own * widened(query, 0) * widened(key, 0), 1)
+        shares = tl.sum(d_own * widened(query, sums.scores, 0) * widened(key, sums.scores, 0), 1)
         tl.store(channel_cells(bonus_shares, place, C), shares)
     chunk = _Chunk(query, key, finite_gates(gate), carry, d_own, weights)
     if C.halves:

@@ -17,7 +17,6 @@ from triton.language.target_info import is_cuda
 
 from fastweight.engines.diagonal.kernels.bands import (
     decay_by_token,
-    finite_gates,
     half_band,
     read_band,
     turns,
@@ -25,7 +24,7 @@ from fastweight.engines.diagonal.kernels.bands import (
     writes_before,
 )
 from fastweight.tiles.decay import exp
-from fastweight.tiles.layouts import tied, widened
+from fastweight.tiles.layouts import tied
 from fastweight.tiles.matmul import matmul, nearest_tf32
 
 
@@ -37,8 +36,6 @@ class Factors(NamedTuple):
     gate: tl.tensor
     reader: tl.tensor  # the query, scaled, and decayed from the incoming state
     writer: tl.tensor  # the key, decayed to the outgoing state
-    total: tl.tensor  # each channel's sum of gates
-    own: tl.tensor  # each token's score with itself
 
 
 @triton.jit
@@ -64,54 +61,48 @@ def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.cons
 def factors_of(
     query: tl.tensor,
     key: tl.tensor,
-    stored: tl.tensor,
-    bonus: tl.tensor,
+    gate: tl.tensor,
     scale: tl.tensor,
+    like: tl.tensor,
     C: tl.constexpr,
 ) -> Factors:
-    gate = finite_gates(stored)
-    read, write = decay_by_token(gate, read_band(C), C), decay_by_token(gate, write_band(C), C)
-    if C.wide:
-        wide_query, wide_key = widened(query, 0), widened(key, 0)
-    else:
-        query, key = tied(query, read), tied(key, read)
-        wide_query, wide_key = query, key
-    own = tl.sum(wide_query * bonus[None, :] * wide_key, 1) * scale
-    total = tl.sum(gate.to(tl.float32), 0)
-    return Factors(query, key, gate, wide_query * (read * scale), wide_key * write, total, own)
+    """`like` is any product."""
+    read = decay_by_token(gate, read_band(like, C), C)
+    write = decay_by_token(gate, write_band(like, C), C)
+    query, key = tied(query, read), tied(key, read)
+    return Factors(query, key, gate, query * (read * scale), key * write)
 
 
 @triton.jit
-def _straddling(
-    scores: tl.tensor, f: Factors, half: tl.tensor, USE: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
+def _straddling(scores: tl.tensor, f: Factors, half: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """They are wrong for pairs that lie further apart, until their own level replaces them."""
     turn = turns(C)
-    factor = decay_by_token(f.gate, half_band(half, C), C)
-    if C.wide:
-        both = tl.where((turn & half)[:, None] != 0, widened(f.query, USE), widened(f.key, USE))
-    else:
-        both = tl.where((turn & half)[:, None] != 0, f.query, f.key)
-    both = rounded(both * factor, C)
+    factor = decay_by_token(f.gate, half_band(half, f.writer, C), C)
+    both = rounded(tl.where((turn & half)[:, None] != 0, f.query, f.key) * factor, C)
     earlier = turn[None, :] < (turn & -half)[:, None]
     return tl.where(earlier, pair_product(both, both.T, None, C), scores)
 
 
 @triton.jit
-def pair_scores(f: Factors, scale: tl.tensor, UNROLLED: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """Over these channels. The diagonal, and all beyond it, is zero."""
+def pair_scores(
+    f: Factors, total: tl.tensor, scale: tl.tensor, one: tl.tensor | None, C: tl.constexpr
+) -> tl.tensor:
+    """Over these channels, whose gates sum to `total`. The diagonal, and all beyond it, is zero.
+
+    Triton does not pipeline a loop that holds another. Given a `one` that such a loop computes,
+    the levels are unrolled, and their bands are not all built before it.
+    """
     # A reader's and a writer's decay together count the whole chunk once too often.
-    writer = rounded(f.writer * exp(-f.total)[None, :], C)
-    scores = pair_product(rounded(f.reader, C), writer.T, None, C)
-    scores = tl.where(writes_before(C), scores, 0.0)
-    if tl.min(f.total) < C.mild_limit:
-        scores = tl.where(writes_before(C), 0.0, scores)  # zeros, in the layout of a product
-        if UNROLLED:
-            for level in tl.static_range(C.levels):
-                scores = _straddling(scores, f, 1 << level, level + 1, C)
+    writer = rounded(f.writer * exp(-total)[None, :], C)
+    scores = tl.where(writes_before(C), pair_product(rounded(f.reader, C), writer.T, None, C), 0.0)
+    if tl.min(total) < C.mild_limit:
+        scores = tl.zeros_like(scores)
+        if one is None:
+            for level in tl.range(C.levels, num_stages=1):
+                scores = _straddling(scores, f, 1 << level, C)
         else:
-            for level in tl.range(C.levels, num_stages=1, disable_licm=True):
-                scores = _straddling(scores, f, 1 << level, 1, C)
+            for level in tl.static_range(C.levels):
+                scores = _straddling(scores, f, one << level, C)
         scores *= scale
     return scores
 

@@ -3,7 +3,12 @@
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.pairs import factors_of, pair_scores, with_own_scores
+from fastweight.engines.diagonal.kernels.bands import finite_gates
+from fastweight.engines.diagonal.kernels.pairs import (
+    factors_of,
+    pair_scores,
+    with_own_scores,
+)
 from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
     cells,
@@ -11,6 +16,7 @@ from fastweight.engines.diagonal.kernels.workspace import (
     load_bonus,
     load_keys,
 )
+from fastweight.tiles.layouts import tied
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 
@@ -41,14 +47,19 @@ def prepare_decays(
             query = key  # a stand-in, whose uses are dropped
         else:
             query = load_keys(q, span, head, column, C)
-        f = factors_of(query, key, stored, weights, scale, C)
+            key = tied(key, query)
+            own += tl.sum(query * weights[None, :] * key, 1)
+        gate = finite_gates(stored)
+        like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
+        f = factors_of(query, key, gate, scale, like, C)
+        total = tl.sum(gate.to(tl.float32), 0)
         carries = cells(prepared.carries, index, 1, C.key_block, C.key_step)
-        tl.store(carries + column, (f.total if C.precision == "fp32" else tl.exp(f.total))[None, :])
+        tl.store(carries + column, (total if C.precision == "fp32" else tl.exp(total))[None, :])
         tl.store(cells(prepared.keys, index, C.chunk, C.key_block, C.key_step) + column, f.writer)
         if q is not None:
             queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_step)
             tl.store(queries + column, f.reader)
-            scores, own = scores + pair_scores(f, scale, False, C), own + f.own
+            scores += pair_scores(f, total, scale, None, C)
     if q is not None:
-        scores = with_own_scores(scores, own)
+        scores = with_own_scores(scores, own * scale)
         tl.store(cells(prepared.scores, index, C.chunk, C.chunk, C.chunk), scores, has_scores(C))

@@ -21,7 +21,8 @@ from fastweight.engines.diagonal.kernels.channels import (
     sum_over_values,
 )
 from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
-from fastweight.tiles.layouts import tied
+from fastweight.tiles.decay import exp
+from fastweight.tiles.layouts import widened
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.strided import Strided
 
@@ -39,21 +40,29 @@ def read_transposed(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    """`scale * S q`, which is the gradient of a query whose cotangent is q."""
+    """`scale * S q`, the gradient of a query whose cotangent is q. In one tile, its softmax."""
     place = find_place(sequences, C)
     if place.span.length == 0:
         return
-    gate, key = load_channels(g, place, place.owner, C), load_channels(k, place, place.owner, C)
+    key = load_channels(k, place, place.owner, C)
+    gate = load_channels(g, place, place.owner, C)
     carry, mild = load_carry(carries, place, C)
     sums = sum_over_values(v, q, sequences, states, None, place, scale, C)
-    gate, key = finite_gates(gate), tied(key, sums.readers)
+    gate, key = finite_gates(gate), widened(key, sums.scores, 0)
     weights = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
-    writer = key * decay_by_channel(gate, write_band(C), C) * tl.where(mild, 1 / carry, 0.0)
+    writer = (
+        key * decay_by_channel(gate, write_band(sums.scores, C), C) * tl.where(mild, 1 / carry, 0.0)
+    )
     result = pair_product(rounded(writer, C), weights.T, sums.readers, C)
-    result *= decay_by_channel(gate, read_band(C), C)
+    result *= decay_by_channel(gate, read_band(sums.scores, C), C)
     result += diagonal(sums.scores)[None, :] * key
     if not mild:
         for level in tl.range(C.levels, num_stages=1):
-            _, factor, _, read = halving_level(1 << level, weights, key, gate, C)
+            _, factor, _, read = halving_level(1 << level, sums.scores, weights, key, gate, C)
             result = tl.where((turns(C) >> level & 1)[None, :] != 0, result + read * factor, result)
+    if C.key_dim <= C.key_step:
+        exists = tl.arange(0, C.key_step)[:, None] < C.key_dim
+        result = tl.where(exists, result, -float("inf"))
+        result = exp(result - tl.max(result, 0)[None, :])
+        result *= (1 / tl.sum(result, 0))[None, :]
     store_channels(out, place, result, C)

@@ -1,9 +1,4 @@
-"""Finds Hopper products whose shared-memory descriptor ptxas has miscompiled.
-
-ptxas 12.8 may derive one descriptor from another that only a different branch computes. The upper
-half of a descriptor is a constant, so constants are followed through the uniform registers along
-every path of the machine code.
-"""
+"""Finds, in the output of `cuobjdump -sass`, Hopper products that ptxas 12.8 has miscompiled."""
 
 import re
 
@@ -56,7 +51,10 @@ def _joined(a, b):
 
 
 def broken_descriptors(sass):
-    """The addresses of such products in the output of `cuobjdump -sass`."""
+    """Products whose descriptor is derived from one that only another branch computes.
+
+    A descriptor's upper half is a constant, so constants are followed along every path.
+    """
     code = {int(address, 16): rest for address, *rest in _LINE.findall(sass)}
     before, pending = {0: {}}, [0]
     while pending:
@@ -79,3 +77,29 @@ def broken_descriptors(sass):
             if any(_sum([_value(known, register)]) in (None, {0}) for register in uppers):
                 broken.append(hex(address))
     return sorted(broken)
+
+
+def lost_constants(sass):
+    """Products that share a left operand with an earlier one, and disagree on a constant in it."""
+    writers, operands, lost = {}, {}, []  # a writer is a constant, or an instruction's address
+    for address, _, name, text in _LINE.findall(sass):
+        if product := name.startswith("HGMMA") and re.match(r"\w+, R(\d+),", text):
+            now = [writers.get(int(product[1]) + n) for n in range(4)]
+            pairs = list(zip(now, operands.get(product[1], now), strict=True))
+            shared = any(a == b and type(a) is int for a, b in pairs)
+            if shared and any(a != b and str in (type(a), type(b)) for a, b in pairs):
+                lost.append(f"0x{address}")
+            operands[product[1]] = now
+        elif target := re.match(r"(?:P\w, )?R(\d+),", text):
+            constant = "MOV" in name and re.fullmatch(r"R\d+, (?:RZ, RZ, )?(RZ|0x\w+)", text)
+            width = {"128": 4, "4": 4, "64": 2, "2": 2}.get(name.rpartition(".")[2], 1)
+            for n in range(2 if name == "CS2R" else width):
+                zero = name == "CS2R" and "RZ"
+                writers[int(target[1]) + n] = zero or (
+                    constant[1] if constant else int(address, 16)
+                )
+    return lost
+
+
+def miscompiled_products(sass):
+    return broken_descriptors(sass) + lost_constants(sass)
