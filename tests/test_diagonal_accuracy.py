@@ -235,12 +235,16 @@ def test_fla_s_name_for_the_gate():
 @each_model
 def test_no_worse_than_fla(model):
     peer = CONTENDERS["fla"].diagonal(DiagonalCase(model, (), 1, 1, 1))
-    for hard in False, True:
-        arguments = make(model, [300, 300], heads=4, group=1, hard=hard, packed=False)
+    worse = []
+    for decay, rows in ("mild", 2), ("mild", 66), ("one hard channel", 2), ("hard", 2):
+        options = {"heads": 4, "group": 1, "hard": decay == "hard", "packed": False}
+        arguments = make(model, [300 if rows == 2 else 130] * rows, **options)
+        gate_of(arguments)[..., 0] *= 1000 if decay == "one hard channel" else 1
         exact = exact_results(arguments, device=DEVICE)
         theirs = relative_errors(run(arguments, peer), exact)
         for backend in FAST_BACKENDS:
             with fastweight.use_backend(backend):
                 ours = relative_errors(run(arguments), exact)
-            print(backend, hard, {n: f"{ours[n]:.1e} against {theirs[n]:.1e}" for n in ours})
-            assert all(ours[name] <= 1.25 * theirs[name] for name in ours)
+            print(backend, decay, {n: f"{ours[n]:.2e} against {theirs[n]:.2e}" for n in ours})
+            worse += [(backend, decay, n) for n in ours if ours[n] > 1.25 * theirs[n]]
+    assert not worse

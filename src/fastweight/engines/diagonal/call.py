@@ -43,7 +43,7 @@ def _tokens(x: Tensor | None) -> Strided | None:
 
 
 class Call:
-    def __init__(self, stage: Stage, p: Problem) -> None:
+    def __init__(self, stage: Stage, p: Problem, slotted: bool = False) -> None:
         self._stage, self._p, self._device = stage, p, p.v.device
         self.q, self._k, self.v, self._g = map(as_strided, p[:4])
         self._bonus, offsets = (
@@ -52,7 +52,7 @@ class Call:
         self._heads, self._slots = p.q.shape[2], p.slots
         self._sequences = Sequences(offsets, *sequence_numbers(p.sequences, p.v.shape[1], p.slots))
         shapes = self._heads, p.k.shape[2], p.k.shape[3], p.v.shape[3]
-        flags = p.bonus is not None, p.reverse, p.state_v_first
+        flags = p.bonus is not None, p.reverse, p.state_v_first, slotted
         self._variants = _variants(self._device, config.Layer(*shapes, p.v.dtype, *flags))
 
     def _launch(self, kernel: Any, variant: Variant, grid: Grid, *arguments: Any) -> None:
@@ -72,13 +72,15 @@ class Call:
         p = self._p
         return self._stage.workspace(p.v, heads, self._slots, p.v.shape[3], p.k.shape[3])
 
-    def prepare(self, readers: Strided | None) -> Prepared:
+    def prepare(self, readers: Strided | None, backward: bool = False) -> Prepared:
         variant, queries, scores = self._variants.prepare, None, None
         chunk, width = variant.config.chunk, variant.config.key_block
         if readers is not None:
             queries, scores = self._per_chunk(chunk, width), self._per_chunk(chunk, chunk)
+        splits = backward and self._p.v.dtype == torch.bfloat16
+        residuals = self._per_chunk(chunk, chunk) if splits else None
         carries = self._per_chunk(width, dtype=torch.float32)
-        prepared = Prepared(queries, self._per_chunk(chunk, width), scores, carries)
+        prepared = Prepared(queries, self._per_chunk(chunk, width), scores, residuals, carries)
         self._launch(
             *(prepare_decays, variant, (self._slots * self._heads, 1)),
             *(readers, self._k, self._g, self._bonus, self._sequences, prepared),
@@ -102,6 +104,7 @@ class Call:
         segments = config.count_segments(c, programs, chunks, multiprocessors_of(self._device))
         shape = programs, segments - 1, c.value_block + 1, c.key_block
         maps = self._stage.workspace(p.v, *shape, dtype=torch.float32)
+        prepared = prepared if cotangent else prepared._replace(residuals=None)
         shared = cotangent or self.v, self._sequences, prepared, maps
         if segments > 1 or self._stage.schedule is not None:
             self._launch(scan_maps, variant, (programs, segments - 1), *shared)

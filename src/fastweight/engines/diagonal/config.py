@@ -28,6 +28,7 @@ class Layer(NamedTuple):
     exclusive: bool
     reverse: bool
     state_v_first: bool
+    slotted: bool  # a pass of slot attention
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Config:
     reverse: bool
     state_v_first: bool
     precision: str  # of products: "bf16", "fp16" or "fp32"
+    pairs: str  # of products among a chunk's tokens: "bf16", "tf32" or "fp32"
     mild_limit: float  # the strongest sum of a chunk's gates that needs no halving
 
     chunk: int  # tokens
@@ -71,9 +73,16 @@ def _power_of_2(number: int, least: int) -> int:
     return max(least, 1 << (number - 1).bit_length())
 
 
+def _pipelined(c: Config, target: Target, size: int, score_tiles: int) -> Config:
+    """Of a scan. With a third stage and two tiles of scores, only one program would fit."""
+    stage = c.chunk * size * (2 * c.key_block + score_tiles * c.chunk + c.value_block)
+    stages = pipeline_stages(target, stage, c.value_block * size * (c.key_block + c.chunk))
+    return replace(c, stages=stages if score_tiles == 1 else min(stages, 2))
+
+
 def choose_variants(layer: Layer, target: Target) -> Variants:
     size, chunk = layer.dtype.itemsize, chunk_length(layer.dtype, layer.key_dim)
-    half = size == 2
+    half, bf16 = size == 2, layer.dtype == torch.bfloat16
     # Never under 64 in 16 bits: on Hopper, Triton can fault on several products of 32-wide tiles.
     key_block = _power_of_2(layer.key_dim, 64 if half else 32)
     c = Config(
@@ -85,6 +94,7 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         reverse=layer.reverse,
         state_v_first=layer.state_v_first,
         precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(layer.dtype, "fp32"),
+        pairs="fp32" if not half else "bf16" if bf16 and layer.slotted else "tf32",
         mild_limit=-48.0 if half else -16.0,
         chunk=chunk,
         levels=chunk.bit_length() - 1,
@@ -93,25 +103,24 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         value_block=64 if half else 16,
     )
     hopper = half and target.arch == 90
-    scan_bytes = chunk * size * (2 * key_block + chunk + c.value_block)
-    stages = pipeline_stages(target, scan_bytes, c.value_block * size * (key_block + chunk))
-    scan, warps = replace(c, stages=stages), 8 if hopper and key_block == 256 else 4
+    scan, warps = _pipelined(c, target, size, 1), 8 if hopper and key_block == 256 else 4
+    cotangent_scan = replace(_pipelined(c, target, size, 1 + bf16), cotangent=True)
     wide_scan = replace(scan, value_block=128) if warps == 8 and layer.value_dim > 64 else scan
     step_stages = pipeline_stages(target, 2 * c.value_block * size * (chunk + c.key_step), 0)
     gradients = replace(c, stages=min(step_stages, 2))
     walk = replace(c, key_block=_power_of_2(layer.key_dim, 32), value_block=32)
     if walk.key_block <= 64 and layer.value_dim >= 256:
         walk = replace(walk, value_block=64)
-    fuses = hopper and c.precision == "bf16" and max(layer.key_dim, layer.value_dim) <= 64
+    fuses = hopper and bf16 and max(layer.key_dim, layer.value_dim) <= 64
     return Variants(
         prepare=Variant(c, 4, 168 if hopper and key_block == 64 else None),
         scan=Variant(wide_scan, warps),
-        cotangent_scan=Variant(replace(scan, cotangent=True), warps),
+        cotangent_scan=Variant(cotangent_scan, warps),
         mild_gradients=Variant(gradients, 4),
         hard_gradients=Variant(replace(gradients, halves=True), 4),
         transposed=Variant(replace(c, stages=step_stages), 4),
         walk=Variant(walk, min(walk.key_block // 16, 4)),
-        fused=Variant(replace(c, stages=2), 4) if fuses else None,
+        fused=Variant(replace(c, stages=2, pairs="bf16"), 4) if fuses else None,
     )
 
 

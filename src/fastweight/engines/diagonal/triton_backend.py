@@ -28,8 +28,8 @@ def _fuses(stage: Stage, p: Problem, call: Call) -> bool:
     return call.can_fuse and not p.batch_invariant and call.fills_the_gpu
 
 
-def _forward_by_chunks(stage: Stage, p: Problem, want_final_state: bool, keep: bool) -> Results:
-    call, (out, final), kept = Call(stage, p), p.empty_results(want_final_state), None
+def _slot_pass(stage: Stage, p: Problem, want_final_state: bool, keep: bool) -> Results:
+    call, (out, final), kept = Call(stage, p, slotted=True), p.empty_results(want_final_state), None
     if keep:  # a packed batch has empty slots, and results must not vary
         kept = p.empty_chunk_states() if p.cu_seqlens is None else p.empty_chunk_states().zero_()
     if p.transposed:
@@ -43,10 +43,15 @@ def _forward_by_chunks(stage: Stage, p: Problem, want_final_state: bool, keep: b
 
 
 def _backward(
-    stage: Stage, p: Problem, d_out: Tensor, d_final: Tensor | None, states: Tensor | None = None
+    stage: Stage,
+    p: Problem,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    states: Tensor | None = None,
+    slotted: bool = False,
 ) -> Gradients:
     """Buffers are made late and dropped early: that order sets the peak memory."""
-    call, heads = Call(stage, p), p.q.shape[2]
+    call, heads = Call(stage, p, slotted), p.q.shape[2]
 
     def new_gradient(x: Tensor) -> Tensor:
         return x.new_empty((*p.q.shape[:3], x.shape[3]))
@@ -55,7 +60,7 @@ def _backward(
     readers, results = call.q, as_strided(d_out)
     if p.transposed:
         readers, results = results, readers
-    prepared = call.prepare(readers)
+    prepared = call.prepare(readers, backward=True)
     dq = new_gradient(p.q) if p.transposed else None
     if states is None:
         states = call.new_chunk_states(p.v.shape[2])
@@ -96,7 +101,7 @@ def forward(stage: Stage, p: Problem, want_final_state: bool) -> Results:
 def slots_forward(stage: Stage, p: SlotProblem, want_final_state: bool) -> Results:
     """A walk has the softmax inside its second pass, and keeps no states."""
     if not _walks(stage, p.passes(p.s, p.s)[0]):
-        return slots.forward(functools.partial(_forward_by_chunks, stage), p, want_final_state)
+        return slots.forward(functools.partial(_slot_pass, stage), p, want_final_state)
     first, second = p.passes(*p.writes())
     (weights, keys), (out, values) = (x.empty_results(want_final_state) for x in (first, second))
     call = Call(stage, first)
@@ -108,4 +113,4 @@ def slots_forward(stage: Stage, p: SlotProblem, want_final_state: bool) -> Resul
 
 @rehearsed(schedules=1)
 def slots_backward(stage: Stage, p: SlotProblem, *arguments: Tensor) -> SlotGradients:
-    return slots.backward(functools.partial(_backward, stage), p, *arguments)
+    return slots.backward(functools.partial(_backward, stage, slotted=True), p, *arguments)

@@ -32,11 +32,11 @@ def within(first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _hidden_turns(C: tl.constexpr) -> tl.tensor:
-    """The added zero keeps a band's entries from being constants.
+    """An XOR with an unknown zero keeps a band's entries from being constants.
 
     ptxas 12.8 can leave those unset in a left operand that two products share.
     """
-    return turns(C) + tl.program_id(2)
+    return turns(C) ^ tl.program_id(2)
 
 
 @triton.jit
@@ -66,6 +66,12 @@ def finite_gates(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def leading_bits(x: tl.tensor) -> tl.tensor:
+    """What bf16 holds of an fp32 tile, without rounding."""
+    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _summed(
     x: tl.tensor,
     band: tl.tensor,
@@ -78,7 +84,7 @@ def _summed(
     for count in tl.static_range(1, PARTS + 1):
         part = x
         if count < PARTS:
-            part = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            part = leading_bits(x)
             x -= part
         if LEFT:
             total = tl.dot(part.to(tl.bfloat16), band, total, max_num_imprecise_acc=USE)
@@ -115,8 +121,11 @@ def add_crossings(
     paths: tl.tensor,
     band: tl.tensor,
     C: tl.constexpr,
-    CANCELS: tl.constexpr = False,
+    FINE: tl.constexpr = False,
 ) -> tl.tensor:
-    """Add `paths`, the gradient by the log of a `decay_by_channel`, to the gates of its band."""
-    FEWEST: tl.constexpr = 2 if CANCELS or C.precision == "fp16" else 1
+    """Add `paths`, the gradient by the log of a `decay_by_channel`, to the gates of its band.
+
+    `FINE` is for paths that cancel, or that make up most of the gradient.
+    """
+    FEWEST: tl.constexpr = 2 if FINE or C.precision == "fp16" else 1
     return _summed(paths, band, d_gate, 3 if C.precision == "fp32" else FEWEST, True, 0)

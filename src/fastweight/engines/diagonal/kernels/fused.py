@@ -9,6 +9,7 @@ import triton.language as tl
 from fastweight.engines.diagonal.kernels.bands import finite_gates
 from fastweight.engines.diagonal.kernels.pairs import (
     factors_of,
+    in_two_parts,
     pair_scores,
     with_own_scores,
 )
@@ -52,7 +53,8 @@ def fused_decays(
         result = matmul(f.reader.to(value.dtype), state.to(value.dtype).T)
         state = matmul(value.T, f.writer.to(value.dtype), state * exp(total)[None, :])
         scores = with_own_scores(pair_scores(f, total, scale, 1 + (step >> 30), C), own * scale)
-        result = matmul(scores.to(value.dtype), value, result)
+        high, low = in_two_parts(scores)
+        result = matmul(high, value, matmul(low, value, result))
         store_tile(value_window(out, span, head, C), row, 0, result.to(value.dtype))
     if head % C.group == 0:
         store_state(final, sequence, owner, 0, state, C)

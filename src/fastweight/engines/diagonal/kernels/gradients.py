@@ -109,7 +109,7 @@ def _by_halving(
         )
         d_query = tl.where(is_reader, d_query + d_decayed * factor, d_query)
         d_key = tl.where(is_reader, d_key, d_key + d_decayed * factor)
-        d_gate = add_crossings(d_gate, d_decayed * decayed, band, C)
+        d_gate = add_crossings(d_gate, d_decayed * decayed, band, C, C.pairs != "bf16")
     store_channels(dg, place, d_gate, C)
     store_channels(dk, place, d_key, C)
     if dq is not None:

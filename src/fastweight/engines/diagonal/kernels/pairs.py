@@ -18,6 +18,7 @@ from triton.language.target_info import is_cuda
 from fastweight.engines.diagonal.kernels.bands import (
     decay_by_token,
     half_band,
+    leading_bits,
     read_band,
     turns,
     write_band,
@@ -40,21 +41,28 @@ class Factors(NamedTuple):
 
 @triton.jit
 def rounded(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """An operand of `pair_product`. fp16 lacks the range, and tf32 has its precision."""
-    if C.precision == "bf16":
+    """An operand of `pair_product`."""
+    if C.pairs == "bf16":
         x = x.to(tl.bfloat16)
-    elif C.precision == "fp16":
+    elif C.pairs == "tf32":
         x = nearest_tf32(x)
     return x
 
 
 @triton.jit
 def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.constexpr) -> tl.tensor:
-    if C.precision == "fp16" and is_cuda():
+    if C.pairs == "tf32" and is_cuda():
         product = tl.dot(a, b, total, input_precision="tf32")
     else:
         product = matmul(a, b, total)
     return product
+
+
+@triton.jit
+def in_two_parts(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """bf16 tiles whose sum has 16 bits of the scores."""
+    high = leading_bits(scores)
+    return high.to(tl.bfloat16), (scores - high).to(tl.bfloat16)
 
 
 @triton.jit

@@ -6,15 +6,16 @@ import triton.language as tl
 from fastweight.engines.diagonal.kernels.bands import finite_gates
 from fastweight.engines.diagonal.kernels.pairs import (
     factors_of,
+    in_two_parts,
     pair_scores,
     with_own_scores,
 )
 from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
     cells,
-    has_scores,
     load_bonus,
     load_keys,
+    store_scores,
 )
 from fastweight.tiles.layouts import tied
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
@@ -62,4 +63,7 @@ def prepare_decays(
             scores += pair_scores(f, total, scale, None, C)
     if q is not None:
         scores = with_own_scores(scores, own * scale)
-        tl.store(cells(prepared.scores, index, C.chunk, C.chunk, C.chunk), scores, has_scores(C))
+        if prepared.residuals is not None:
+            scores, low = in_two_parts(scores)
+            store_scores(prepared.residuals, index, low, C)
+        store_scores(prepared.scores, index, scores, C)

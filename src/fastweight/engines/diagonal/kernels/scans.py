@@ -15,7 +15,7 @@ import triton.language as tl
 from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
     cells,
-    has_scores,
+    load_scores,
     state_window,
     value_window,
 )
@@ -97,10 +97,11 @@ def _carry(
         if out is not None:
             readers = prepared.keys if C.cotangent else prepared.queries
             reader = tl.load(cells(readers, index, C.chunk, C.key_block, C.key_block))
-            scores = tl.load(
-                cells(prepared.scores, index, C.chunk, C.chunk, C.chunk), has_scores(C), 0.0
-            )
-            result = matmul(value, scores if C.cotangent else scores.T, matmul(narrow, reader.T))
+            scores, result = load_scores(prepared.scores, index, C), matmul(narrow, reader.T)
+            if prepared.residuals is not None:
+                low = load_scores(prepared.residuals, index, C)
+                result = matmul(value, low, result)
+            result = matmul(value, scores if C.cotangent else scores.T, result)
             results = value_window(out, span, place.head, C)
             store_tile(results, chunk * C.chunk, place.column, result.to(value.dtype).T)
         state = matmul(value, writer, _decayed(state, carry, C))

@@ -18,6 +18,7 @@ class Prepared(NamedTuple):
     queries: torch.Tensor | None  # [..., chunk, key_block]: decayed from the start, and scaled
     keys: torch.Tensor  # the same, decayed to the end
     scores: torch.Tensor | None  # [..., chunk, chunk]
+    residuals: torch.Tensor | None  # the same: what bf16 drops of them, for dv
     carries: torch.Tensor  # [..., key_block], fp32: the chunk's decay, or for fp32 inputs its log
 
 
@@ -31,10 +32,20 @@ def cells(
 
 
 @triton.jit
-def has_scores(C: tl.constexpr) -> tl.tensor:
+def _has_scores(C: tl.constexpr) -> tl.tensor:
     """A quarter of the scores is all zeros, and is neither written nor read."""
     late = turns(C) >= C.chunk // 2
     return late[:, None] | ~late[None, :]
+
+
+@triton.jit
+def load_scores(buffer, index: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(cells(buffer, index, C.chunk, C.chunk, C.chunk), _has_scores(C), 0.0)
+
+
+@triton.jit
+def store_scores(buffer, index: tl.tensor, scores: tl.tensor, C: tl.constexpr) -> None:
+    tl.store(cells(buffer, index, C.chunk, C.chunk, C.chunk), scores, _has_scores(C))
 
 
 @triton.jit
