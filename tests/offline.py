@@ -9,14 +9,10 @@ tensors, and only its launches are replaced.
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 import triton
-from miscompiles import miscompiled_products
 from triton.backends.compiler import GPUTarget
 
 from fastweight.bench.accuracy import differentiable, evaluate, random_cotangents
@@ -32,6 +28,7 @@ from fastweight.engines.step import operator as step_operator
 from fastweight.engines.step import plan as step_plan
 from fastweight.runtime import launch
 from fastweight.runtime.device import TARGETS
+from fastweight.runtime.miscompiles import dump, miscompiled_products
 
 
 class Driver:
@@ -48,13 +45,6 @@ class Driver:
 
     def get_current_target(self):
         return self.target
-
-
-def dump(compiled, option):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel").write_bytes(compiled.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, option, Path(folder, "kernel")]
-        return subprocess.check_output(command, text=True)
 
 
 def is_serialised(sass):

@@ -120,11 +120,12 @@ class Launcher:
 Launch = tuple[Launcher, Grid, tuple[Any, ...], int]  # a launcher and what it is called with
 
 
-def compile_all(launches: Sequence[Launch]) -> None:
+def compile_all(launches: Sequence[Launch]) -> list[Any]:
     """Compile all kernels of some launches side by side, and launch none."""
-    if not interpreting():
-        distinct = {launcher: arguments for launcher, _, arguments, _ in launches}
-        compile_kernels([b for launcher, args in distinct.items() for b in launcher.builds(args)])
+    if interpreting():
+        return []
+    distinct = {launcher: arguments for launcher, _, arguments, _ in launches}
+    return compile_kernels([b for one, args in distinct.items() for b in one.builds(args)])
 
 
 def launch_all(launches: Sequence[Launch]) -> None:

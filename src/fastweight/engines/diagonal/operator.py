@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,12 @@ from torch import Tensor
 from fastweight.engines.diagonal import problem, slots
 from fastweight.engines.diagonal.problem import MAX_KEY_DIM, Problem
 from fastweight.engines.diagonal.slots import SlotProblem
-from fastweight.runtime.backends import choose_backend, requested_backend, working_context
+from fastweight.runtime.backends import (
+    CompileError,
+    choose_backend,
+    requested_backend,
+    working_context,
+)
 from fastweight.runtime.checks import check_offsets, fail
 from fastweight.runtime.differentiation import Differentiable, Results
 from fastweight.runtime.invariance import invariant_by_default
@@ -37,8 +43,14 @@ def _serve(job: str, p: Problem | SlotProblem, *arguments: Any) -> Any:
     backend = backend_for(arguments[-1], p.q, p.s if isinstance(p, SlotProblem) else None)
     if p.batch_invariant is None and invariant_by_default():
         p = p._replace(batch_invariant=True)
-    with working_context(backend, p.q.device):
-        return getattr(_module(backend), job)(p, *arguments[:-1])
+    try:
+        with working_context(backend, p.q.device):
+            return getattr(_module(backend), job)(p, *arguments[:-1])
+    except CompileError as error:
+        if requested_backend(arguments[-1]) != "auto":
+            raise
+        warnings.warn(f"fastweight is using its slower PyTorch back end: {error}", stacklevel=1)
+    return _serve(job, p, *arguments[:-1], "torch")
 
 
 def _forward(p: Problem, want_final_state: bool, forced: str | None) -> Results:

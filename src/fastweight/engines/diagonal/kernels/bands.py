@@ -31,30 +31,32 @@ def within(first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _hidden_turns(C: tl.constexpr) -> tl.tensor:
-    """An XOR with an unknown zero keeps a band's entries from being constants.
+def unknown_zero(step: tl.tensor) -> tl.tensor:
+    """Zero, but to the compiler a new value at each step of a loop.
 
-    ptxas 12.8 can leave those unset in a left operand that two products share.
+    Bands built on it are not constant and are not hoisted. Both would invite ptxas to overwrite
+    them between uses, as `runtime/miscompiles.py` tells.
     """
-    return turns(C) ^ tl.program_id(2)
+    return tl.program_id(2) * (step + 1)
 
 
 @triton.jit
-def read_band(like: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def read_band(zero: tl.tensor, like: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The gates between the incoming state and each row's read. `like` is any product."""
-    return ones_on(turns(C)[None, :] < _hidden_turns(C)[:, None] + (0 if C.exclusive else 1), like)
+    beyond = (turns(C) ^ zero) + (0 if C.exclusive else 1)
+    return ones_on(turns(C)[None, :] < beyond[:, None], like)
 
 
 @triton.jit
-def write_band(like: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def write_band(zero: tl.tensor, like: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The gates between each row's write and the outgoing state."""
-    return ones_on(turns(C)[None, :] > _hidden_turns(C)[:, None], like)
+    return ones_on(turns(C)[None, :] > (turns(C) ^ zero)[:, None], like)
 
 
 @triton.jit
-def half_band(half: tl.tensor, like: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def half_band(half: tl.tensor, zero: tl.tensor, like: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The gates between each row's token and the middle of its block of `2 * half`."""
-    turn = _hidden_turns(C)
+    turn = turns(C) ^ zero
     reads, passed = (turn & half) != 0, turn & (half - 1)
     count = tl.where(reads, passed + (0 if C.exclusive else 1), half - 1 - passed)
     return ones_on(within(tl.where(reads, turn - passed, turn + 1), count, C), like)
@@ -63,12 +65,6 @@ def half_band(half: tl.tensor, like: tl.tensor, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def finite_gates(stored: tl.tensor) -> tl.tensor:
     return floored(stored).to(tl.bfloat16 if stored.dtype == tl.bfloat16 else tl.float32)
-
-
-@triton.jit
-def leading_bits(x: tl.tensor) -> tl.tensor:
-    """What bf16 holds of an fp32 tile, without rounding."""
-    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -84,7 +80,7 @@ def _summed(
     for count in tl.static_range(1, PARTS + 1):
         part = x
         if count < PARTS:
-            part = leading_bits(x)
+            part = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
             x -= part
         if LEFT:
             total = tl.dot(part.to(tl.bfloat16), band, total, max_num_imprecise_acc=USE)

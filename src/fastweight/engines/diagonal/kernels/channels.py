@@ -137,7 +137,7 @@ def halving_level(
 
     `both` holds the level's readers and writers, and a row of `d_scores` a token's partners.
     """
-    band = half_band(half, like, C)
+    band = half_band(half, 0, like, C)
     factor = decay_by_channel(gate, band, C)
     decayed = rounded(tied(both, factor) * factor, C)
     opposite = (turns(C) & -half) ^ half

@@ -6,7 +6,7 @@ It moves 40% of the bytes that `prepare_decays` and `scan_decays` do, but all it
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import finite_gates
+from fastweight.engines.diagonal.kernels.bands import finite_gates, unknown_zero
 from fastweight.engines.diagonal.kernels.pairs import (
     factors_of,
     in_two_parts,
@@ -46,13 +46,13 @@ def fused_decays(
         query = load_tile(key_window(q, span, head, C), row, 0)
         key = load_tile(key_window(k, span, owner, C), row, 0)
         value = load_tile(value_window(v, span, owner, C), row, 0)
-        f = factors_of(query, key, finite_gates(stored), scale, state, C)
+        f = factors_of(query, key, finite_gates(stored), scale, unknown_zero(step), state, C)
         own = tl.sum(f.query * load_bonus(bonus, head, 0, C.key_step, C)[None, :] * f.key, 1)
         total = tl.sum(f.gate.to(tl.float32), 0)
         # Only `value` may be an operand in shared memory after the branch in `pair_scores`.
         result = matmul(f.reader.to(value.dtype), state.to(value.dtype).T)
         state = matmul(value.T, f.writer.to(value.dtype), state * exp(total)[None, :])
-        scores = with_own_scores(pair_scores(f, total, scale, 1 + (step >> 30), C), own * scale)
+        scores = with_own_scores(pair_scores(f, total, scale, True, C), own * scale)
         high, low = in_two_parts(scores)
         result = matmul(high, value, matmul(low, value, result))
         store_tile(value_window(out, span, head, C), row, 0, result.to(value.dtype))

@@ -57,7 +57,7 @@ def _by_one_product(
 ) -> None:
     """To fit in registers, each result is stored as soon as it is known."""
     d_scores = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
-    reads, writes, undo = read_band(sums.scores, C), write_band(sums.scores, C), 1 / x.carry
+    reads, writes, undo = read_band(0, sums.scores, C), write_band(0, sums.scores, C), 1 / x.carry
     key = widened(x.key, sums.scores, 1)
     writer = rounded(key * decay_by_channel(x.gate, writes, C) * undo, C)
     d_reader = pair_product(writer, d_scores.T, sums.readers, C)
@@ -92,7 +92,7 @@ def _by_halving(
 ) -> None:
     d_scores = rounded(sums.scores, C)
     d_scores = tl.where(writes_before(C), d_scores, tied(d_scores.T, sums.scores))
-    reads, writes = read_band(sums.scores, C), write_band(sums.scores, C)
+    reads, writes = read_band(0, sums.scores, C), write_band(0, sums.scores, C)
     d_query = sums.readers * decay_by_channel(x.gate, reads, C)
     d_key = sums.writers * decay_by_channel(x.gate, writes, C)
     d_gate = tl.broadcast_to(sums.carry * x.carry, d_key.shape)

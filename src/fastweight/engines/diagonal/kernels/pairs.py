@@ -18,7 +18,6 @@ from triton.language.target_info import is_cuda
 from fastweight.engines.diagonal.kernels.bands import (
     decay_by_token,
     half_band,
-    leading_bits,
     read_band,
     turns,
     write_band,
@@ -37,6 +36,7 @@ class Factors(NamedTuple):
     gate: tl.tensor
     reader: tl.tensor  # the query, scaled, and decayed from the incoming state
     writer: tl.tensor  # the key, decayed to the outgoing state
+    zero: tl.tensor  # an `unknown_zero`
 
 
 @triton.jit
@@ -61,8 +61,8 @@ def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.cons
 @triton.jit
 def in_two_parts(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """bf16 tiles whose sum has 16 bits of the scores."""
-    high = leading_bits(scores)
-    return high.to(tl.bfloat16), (scores - high).to(tl.bfloat16)
+    high = scores.to(tl.bfloat16)
+    return high, (scores - high).to(tl.bfloat16)
 
 
 @triton.jit
@@ -71,21 +71,22 @@ def factors_of(
     key: tl.tensor,
     gate: tl.tensor,
     scale: tl.tensor,
+    zero: tl.tensor,
     like: tl.tensor,
     C: tl.constexpr,
 ) -> Factors:
     """`like` is any product."""
-    read = decay_by_token(gate, read_band(like, C), C)
-    write = decay_by_token(gate, write_band(like, C), C)
+    read = decay_by_token(gate, read_band(zero, like, C), C)
+    write = decay_by_token(gate, write_band(zero, like, C), C)
     query, key = tied(query, read), tied(key, read)
-    return Factors(query, key, gate, query * (read * scale), key * write)
+    return Factors(query, key, gate, query * (read * scale), key * write, zero)
 
 
 @triton.jit
 def _straddling(scores: tl.tensor, f: Factors, half: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """They are wrong for pairs that lie further apart, until their own level replaces them."""
     turn = turns(C)
-    factor = decay_by_token(f.gate, half_band(half, f.writer, C), C)
+    factor = decay_by_token(f.gate, half_band(half, f.zero, f.writer, C), C)
     both = rounded(tl.where((turn & half)[:, None] != 0, f.query, f.key) * factor, C)
     earlier = turn[None, :] < (turn & -half)[:, None]
     return tl.where(earlier, pair_product(both, both.T, None, C), scores)
@@ -93,24 +94,24 @@ def _straddling(scores: tl.tensor, f: Factors, half: tl.tensor, C: tl.constexpr)
 
 @triton.jit
 def pair_scores(
-    f: Factors, total: tl.tensor, scale: tl.tensor, one: tl.tensor | None, C: tl.constexpr
+    f: Factors, total: tl.tensor, scale: tl.tensor, UNROLLED: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """Over these channels, whose gates sum to `total`. The diagonal, and all beyond it, is zero.
 
-    Triton does not pipeline a loop that holds another. Given a `one` that such a loop computes,
-    the levels are unrolled, and their bands are not all built before it.
+    Triton does not pipeline a loop that holds another. So inside one, the levels are
+    `UNROLLED`.
     """
     # A reader's and a writer's decay together count the whole chunk once too often.
     writer = rounded(f.writer * exp(-total)[None, :], C)
     scores = tl.where(writes_before(C), pair_product(rounded(f.reader, C), writer.T, None, C), 0.0)
     if tl.min(total) < C.mild_limit:
         scores = tl.zeros_like(scores)
-        if one is None:
+        if not UNROLLED:
             for level in tl.range(C.levels, num_stages=1):
                 scores = _straddling(scores, f, 1 << level, C)
         else:
             for level in tl.static_range(C.levels):
-                scores = _straddling(scores, f, one << level, C)
+                scores = _straddling(scores, f, (1 + f.zero) << level, C)
         scores *= scale
     return scores
 

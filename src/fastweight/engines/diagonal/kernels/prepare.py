@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import finite_gates
+from fastweight.engines.diagonal.kernels.bands import finite_gates, unknown_zero
 from fastweight.engines.diagonal.kernels.pairs import (
     factors_of,
     in_two_parts,
@@ -52,7 +52,7 @@ def prepare_decays(
             own += tl.sum(query * weights[None, :] * key, 1)
         gate = finite_gates(stored)
         like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
-        f = factors_of(query, key, gate, scale, like, C)
+        f = factors_of(query, key, gate, scale, unknown_zero(column), like, C)
         total = tl.sum(gate.to(tl.float32), 0)
         carries = cells(prepared.carries, index, 1, C.key_block, C.key_step)
         tl.store(carries + column, (total if C.precision == "fp32" else tl.exp(total))[None, :])
@@ -60,7 +60,7 @@ def prepare_decays(
         if q is not None:
             queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_step)
             tl.store(queries + column, f.reader)
-            scores += pair_scores(f, total, scale, None, C)
+            scores += pair_scores(f, total, scale, False, C)
     if q is not None:
         scores = with_own_scores(scores, own * scale)
         if prepared.residuals is not None:

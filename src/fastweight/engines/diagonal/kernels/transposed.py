@@ -51,10 +51,12 @@ def read_transposed(
     gate, key = finite_gates(gate), widened(key, sums.scores, 0)
     weights = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
     writer = (
-        key * decay_by_channel(gate, write_band(sums.scores, C), C) * tl.where(mild, 1 / carry, 0.0)
+        key
+        * decay_by_channel(gate, write_band(0, sums.scores, C), C)
+        * tl.where(mild, 1 / carry, 0.0)
     )
     result = pair_product(rounded(writer, C), weights.T, sums.readers, C)
-    result *= decay_by_channel(gate, read_band(sums.scores, C), C)
+    result *= decay_by_channel(gate, read_band(0, sums.scores, C), C)
     result += diagonal(sums.scores)[None, :] * key
     if not mild:
         for level in tl.range(C.levels, num_stages=1):
