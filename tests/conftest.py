@@ -2,6 +2,9 @@
 
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 
@@ -25,6 +28,11 @@ def pytest_addoption(parser):
         "--emulate-all",
         action="store_true",
         help="without a GPU, skip no test of the Hopper kernels",
+    )
+    parser.addoption(
+        "--compile-all",
+        action="store_true",
+        help="take every offline case to machine code, for every target",
     )
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -68,7 +69,7 @@ InterpreterBuilder.get_bf16 = lambda builder, value: rounded([value])
 
 # For speed: the interpreter patches the language again at every call of a device function, computes
 # overflow checks that it never applies, and works out types and shapes anew for every value.
-_patched, _numpy_types, _block_types, _tensor_fields = set(), {}, {}, {}
+_patched, _numpy_types, _block_types, _tensor_fields, _promotions = set(), {}, {}, {}, {}
 
 
 @_replaces(interpreter, "_get_np_dtype")
@@ -93,6 +94,35 @@ def _tensor(original, self, handle, kind):
         original(self, None, kind)
         _tensor_fields[kind.name] = vars(self).copy()
     vars(self).update(_tensor_fields[kind.name], handle=handle)
+
+
+def _kind(x):
+    """What decides an operand's promotion, or None if that is not worth remembering."""
+    if isinstance(x, tl.tensor):
+        return (
+            None
+            if x.dtype.is_bf16() or x.dtype.is_bool()
+            else (x.type.name, x.handle.data.shape, x.handle.data.dtype)
+        )
+    return (type(x), x) if type(x) in (int, float) else None
+
+
+def _converted(x, like):
+    old, new = x.handle.data if isinstance(x, tl.tensor) else x, like.handle.data
+    if getattr(old, "dtype", None) == new.dtype and x.type.name == like.type.name:
+        return x
+    return tl.tensor(TensorHandle(np.full(new.shape, old, new.dtype), like.dtype), like.type)
+
+
+@_replaces(TritonSemantic, "binary_op_type_checking_impl")
+def _promoted(original, semantic, left, right, *options, **keywords):
+    key = _kind(left), _kind(right), options, *keywords.items()
+    if known := _promotions.get(key):
+        return _converted(left, known[0]), _converted(right, known[1])
+    results = original(semantic, left, right, *options, **keywords)
+    if key[0] and key[1]:
+        _promotions[key] = results
+    return results
 
 
 @_replaces(interpreter.GridExecutor, "__call__")

@@ -4,15 +4,18 @@
 
 Each argument after the target holds fields of a benchmark case, and perhaps `"backend": "hopper"`,
 a serving `"task"` or a diagonal `"model"`. The back end runs as it would on the GPU, with CPU
-tensors, and only its launches are replaced.
+tensors, and only its launches are replaced. With `"sizes_only": true`, compiling stops once
+shared memory is laid out, which takes a quarter of the time.
 """
 
 import json
 import re
 import sys
+from unittest import mock
 
 import torch
 import triton
+from triton._C.libtriton import amd, nvidia
 from triton.backends.compiler import GPUTarget
 
 from fastweight.bench.accuracy import differentiable, evaluate, random_cotangents
@@ -26,7 +29,7 @@ from fastweight.engines.diagonal import call as diagonal_call
 from fastweight.engines.diagonal import operator as diagonal_operator
 from fastweight.engines.step import operator as step_operator
 from fastweight.engines.step import plan as step_plan
-from fastweight.runtime import launch
+from fastweight.runtime import launch, rehearsal
 from fastweight.runtime.device import TARGETS
 from fastweight.runtime.miscompiles import dump, miscompiled_products
 
@@ -120,6 +123,50 @@ def describe(kernel):
     }
 
 
+class _LaidOut(BaseException):
+    pass
+
+
+def _stop_before_llvm(backend, stages, *_):
+    def lay_out(module, metadata, lower=stages["llir"]):
+        def stop(passes, *_):
+            passes.run(module, "lay out")
+            raise _LaidOut(module)
+
+        vendor = amd if backend.target.backend == "hip" else nvidia
+        with mock.patch.object(vendor.passes.ttgpuir, "add_to_llvmir", stop):
+            lower(module, metadata)
+
+    stages["llir"] = lay_out
+
+
+def sizes_of(fields):
+    """An entry for each kernel of a case, from Triton's own passes up to the lowering to LLVM."""
+    entries = {}
+
+    def lay_out_all(builds):
+        for kernel, variant, arguments in builds:
+            key = kernel.__name__, variant, rehearsal._specialisation(tuple(arguments))
+            try:
+                if key not in entries:
+                    entries[key] = describe(launch._build(kernel, variant, arguments))  # cached
+            except _LaidOut as stopped:
+                size = stopped.args[0].get_int_attr
+                scratch = size("ttg.global_scratch_memory_size") or 0
+                entries[key] = {"kernel": key[0], "shared": size("ttg.shared"), "scratch": scratch}
+        return []
+
+    with (
+        mock.patch.object(launch, "compile_kernels", lay_out_all),
+        mock.patch.object(
+            launch.Launcher, "__call__", lambda self, _, x, *__: lay_out_all(self.builds(x))
+        ),
+        mock.patch.object(triton.knobs.runtime, "add_stages_inspection_hook", _stop_before_llvm),
+    ):
+        case = {"case": str(run(fields))}
+    return [case | entry for entry in entries.values()]
+
+
 def main(name, *cases):
     target, used = TARGETS[name], {}
     triton.runtime.driver.set_active(Driver(target))
@@ -138,6 +185,9 @@ def main(name, *cases):
     launch.Launcher.__call__ = checked_call
     report = []
     for fields in map(json.loads, cases):
+        if fields.pop("sizes_only", False):
+            report += sizes_of(fields)
+            continue
         known = set(used)
         case = {"case": str(run(fields))}
         report += [case | describe(kernel) for key, kernel in used.items() if key not in known]

@@ -15,7 +15,6 @@ MIXERS = ["gdn", "gla", "rwkv6", "gsa"]
 
 def train(tmp_path, *flags, **environment):
     curve = tmp_path / "curve.json"
-    environment["OMP_NUM_THREADS"] = "1"  # other tests run beside it
     done = python(EXAMPLE, "--curve", curve, "--sample", 20, *flags, **environment)
     return done.stdout, [point["held_out"] for point in json.loads(curve.read_text())]
 
@@ -63,7 +62,7 @@ def test_bad_text(tmp_path, content, message):
 
 
 def test_speculation_gives_the_text_of_plain_decoding():
-    output = python(SERVER, "--steps", 30, "--length", 40, "--slots", 3, OMP_NUM_THREADS="1").stdout
+    output = python(SERVER, "--steps", 30, "--length", 40, "--slots", 3).stdout
     assert "Speculation gave the same text." in output
     decoding, speculation = map(int, re.findall(r"bytes in (\d+) steps", output))
     assert speculation < decoding

@@ -12,16 +12,21 @@ pytest.importorskip("triton")
 KERNELS = {"prepare_chunks", "scan_forward", "scan_backward", "chunk_gradients", "gate_gradients"}
 HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradients"}
 MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
+DIAGONAL_KERNELS = {"prepare_decays", "scan_maps", "scan_decays", "decay_gradients", "walk_decays"}
 # The largest tiles of each configuration.
 CASES = {
-    "16-bit": [
+    "delta": [
         {"fused": True},
         {"key_dim": 64, "value_dim": 256, "dtype": "fp16", "state_v_first": True},
         {"key_dim": 256, "value_dim": 512, "fused": True},
-    ],
-    "fp32": [
         {"dtype": "fp32", "value_dim": 256, "fused": True, "packed": False},
         {"dtype": "fp32", "key_dim": 256, "value_dim": 256},
+    ],
+    "diagonal": [
+        {"model": "rwkv6"},
+        {"model": "gla", "key_dim": 256, "value_dim": 512},
+        {"model": "gsa", "key_dim": 256, "value_dim": 256, "slots": 128, "dtype": "fp16"},
+        {"model": "gla", "key_dim": 256, "dtype": "fp32"},
     ],
 }
 
@@ -30,14 +35,28 @@ def compile_offline(target, cases):
     return json.loads(python(ROOT / "tests" / "offline.py", target, *map(json.dumps, cases)).stdout)
 
 
-@pytest.mark.parametrize("cases", CASES)
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernels_fit(target, cases):
-    report = compile_offline(target, CASES[cases])
-    assert {entry["kernel"] for entry in report} >= KERNELS
+def assert_sound(report, target):
     assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
-    assert not [entry for entry in report if entry["races"]]
+    assert not [entry for entry in report if entry.get("races") or entry.get("miscompiled")]
     assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
+
+
+@pytest.mark.parametrize("engine", CASES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_fit(request, target, engine):
+    """The first case goes to machine code. So do the others where they have Hopper products."""
+    first, *others = CASES[engine]
+    if not request.config.getoption("compile_all"):
+        others = [
+            case | {"sizes_only": target != "sm_90" or case.get("dtype") == "fp32"}
+            for case in others
+        ]
+    report = compile_offline(target, [first, *others])
+    assert {entry["kernel"] for entry in report} >= (
+        KERNELS if engine == "delta" else DIAGONAL_KERNELS
+    )
+    assert len({entry["case"] for entry in report}) == len(CASES[engine])
+    assert_sound(report, target)
 
 
 @pytest.mark.parametrize(
@@ -52,14 +71,17 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
     )
     assert {entry["kernel"] for entry in report} >= HOPPER_KERNELS
     assert len({entry["case"] for entry in report}) == 1
-    assert not [entry for entry in report if entry["shared"] > TARGETS["sm_90"].shared_memory]
     assert not [entry for entry in report if entry["serialised"]]
-    assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
+    assert_sound(report, "sm_90")
 
 
 @pytest.mark.parametrize(
     "layer",
-    [{"fused": True}, {"key_dim": 20, "value_dim": 9, "value_heads": 1, "packed": False}],
+    [
+        {"fused": True},
+        {"key_dim": 20, "value_dim": 9, "value_heads": 1, "packed": False},
+        {"model": "rwkv6", "recurrent": True},
+    ],
     ids=str,
 )
 def test_no_recompile_for_a_new_length_or_batch(layer):
@@ -77,8 +99,7 @@ def test_serving_kernels_fit_and_compile_once(target):
     expected = {"walk_tokens"} | ({"verify_tree"} if TARGETS[target].vendor == "cuda" else set())
     assert {entry["kernel"] for entry in report} == expected
     assert len({entry["case"] for entry in report}) == 1
-    assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
-    assert not [entry for entry in report if entry["races"]]
+    assert_sound(report, target)
 
 
 def test_a_compile_that_fails_on_a_thread_is_tried_again():
