@@ -68,6 +68,12 @@ def finite_gates(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def leading_bits(x: tl.tensor) -> tl.tensor:
+    """What bf16 holds of an fp32 tile. That is quicker than rounding and widening it."""
+    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _summed(
     x: tl.tensor,
     band: tl.tensor,
@@ -80,7 +86,7 @@ def _summed(
     for count in tl.static_range(1, PARTS + 1):
         part = x
         if count < PARTS:
-            part = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            part = leading_bits(x)
             x -= part
         if LEFT:
             total = tl.dot(part.to(tl.bfloat16), band, total, max_num_imprecise_acc=USE)

@@ -6,10 +6,9 @@ It moves 40% of the bytes that `prepare_decays` and `scan_decays` do, but all it
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import finite_gates, unknown_zero
+from fastweight.engines.diagonal.kernels.bands import finite_gates, leading_bits, unknown_zero
 from fastweight.engines.diagonal.kernels.pairs import (
     factors_of,
-    in_two_parts,
     pair_scores,
     with_own_scores,
 )
@@ -39,6 +38,8 @@ def fused_decays(
     """One program per sequence and query head."""
     sequence, head = tl.program_id(0) // C.query_heads, tl.program_id(0) % C.query_heads
     span, owner = sequence_span(sequences, sequence, C.chunk), head // C.group
+    # Building the two bands anew at each step would cost a quarter more time.
+    zero = unknown_zero(0)
     state, chunks = load_state(initial, sequence, owner, 0, C), tl.cdiv(span.length, C.chunk)
     for step in tl.range(chunks, num_stages=C.stages, disable_licm=True):
         row = (chunks - 1 - step if C.reverse else step) * C.chunk
@@ -46,15 +47,15 @@ def fused_decays(
         query = load_tile(key_window(q, span, head, C), row, 0)
         key = load_tile(key_window(k, span, owner, C), row, 0)
         value = load_tile(value_window(v, span, owner, C), row, 0)
-        f = factors_of(query, key, finite_gates(stored), scale, unknown_zero(step), state, C)
+        f = factors_of(query, key, finite_gates(stored), scale, zero, state, C)
         own = tl.sum(f.query * load_bonus(bonus, head, 0, C.key_step, C)[None, :] * f.key, 1)
         total = tl.sum(f.gate.to(tl.float32), 0)
-        # Only `value` may be an operand in shared memory after the branch in `pair_scores`.
-        result = matmul(f.reader.to(value.dtype), state.to(value.dtype).T)
-        state = matmul(value.T, f.writer.to(value.dtype), state * exp(total)[None, :])
-        scores = with_own_scores(pair_scores(f, total, scale, True, C), own * scale)
-        high, low = in_two_parts(scores)
-        result = matmul(high, value, matmul(low, value, result))
+        reader, writer = f.reader.to(value.dtype), f.writer.to(value.dtype)
+        scores = with_own_scores(pair_scores(f, total, scale, 1 + (step >> 30), C), own * scale)
+        high = leading_bits(scores)  # in two parts, which makes up for bf16 pairs
+        result = matmul(high.to(value.dtype), value, matmul(reader, state.to(value.dtype).T))
+        result = matmul((scores - high).to(value.dtype), value, result)
+        state = matmul(value.T, writer, state * exp(total)[None, :])
         store_tile(value_window(out, span, head, C), row, 0, result.to(value.dtype))
     if head % C.group == 0:
         store_state(final, sequence, owner, 0, state, C)

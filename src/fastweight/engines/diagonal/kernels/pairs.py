@@ -59,13 +59,6 @@ def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.cons
 
 
 @triton.jit
-def in_two_parts(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """bf16 tiles whose sum has 16 bits of the scores."""
-    high = scores.to(tl.bfloat16)
-    return high, (scores - high).to(tl.bfloat16)
-
-
-@triton.jit
 def factors_of(
     query: tl.tensor,
     key: tl.tensor,
@@ -94,24 +87,24 @@ def _straddling(scores: tl.tensor, f: Factors, half: tl.tensor, C: tl.constexpr)
 
 @triton.jit
 def pair_scores(
-    f: Factors, total: tl.tensor, scale: tl.tensor, UNROLLED: tl.constexpr, C: tl.constexpr
+    f: Factors, total: tl.tensor, scale: tl.tensor, one: tl.tensor | None, C: tl.constexpr
 ) -> tl.tensor:
     """Over these channels, whose gates sum to `total`. The diagonal, and all beyond it, is zero.
 
-    Triton does not pipeline a loop that holds another. So inside one, the levels are
-    `UNROLLED`.
+    Triton does not pipeline a loop that holds another. Given a `one` that such a loop computes,
+    the levels are unrolled, and their bands are not all built before it.
     """
     # A reader's and a writer's decay together count the whole chunk once too often.
     writer = rounded(f.writer * exp(-total)[None, :], C)
     scores = tl.where(writes_before(C), pair_product(rounded(f.reader, C), writer.T, None, C), 0.0)
     if tl.min(total) < C.mild_limit:
         scores = tl.zeros_like(scores)
-        if not UNROLLED:
+        if one is None:
             for level in tl.range(C.levels, num_stages=1):
                 scores = _straddling(scores, f, 1 << level, C)
         else:
             for level in tl.static_range(C.levels):
-                scores = _straddling(scores, f, (1 + f.zero) << level, C)
+                scores = _straddling(scores, f, one << level, C)
         scores *= scale
     return scores
 

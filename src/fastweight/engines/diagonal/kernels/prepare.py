@@ -6,7 +6,6 @@ import triton.language as tl
 from fastweight.engines.diagonal.kernels.bands import finite_gates, unknown_zero
 from fastweight.engines.diagonal.kernels.pairs import (
     factors_of,
-    in_two_parts,
     pair_scores,
     with_own_scores,
 )
@@ -60,10 +59,11 @@ def prepare_decays(
         if q is not None:
             queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_step)
             tl.store(queries + column, f.reader)
-            scores += pair_scores(f, total, scale, False, C)
+            scores += pair_scores(f, total, scale, None, C)
     if q is not None:
         scores = with_own_scores(scores, own * scale)
         if prepared.residuals is not None:
-            scores, low = in_two_parts(scores)
-            store_scores(prepared.residuals, index, low, C)
+            high = scores.to(tl.bfloat16)
+            store_scores(prepared.residuals, index, scores - high, C)
+            scores = high
         store_scores(prepared.scores, index, scores, C)
