@@ -173,16 +173,20 @@ def main(name, *cases):
     for plan in triton_plan, step_plan, diagonal_call:
         plan.target_of, plan.multiprocessors_of = lambda device: target, lambda device: 132
     step_operator.choose_backend = diagonal_operator.backend_for = lambda *_: "triton"
-    launcher_call = launch.Launcher.__call__
+    launcher_call, compile_kernels = launch.Launcher.__call__, launch.compile_kernels
+
+    def recorded(builds):
+        kernels = compile_kernels(builds)
+        used.update({kernel.hash: kernel for kernel in kernels})
+        return kernels
 
     def checked_call(launcher, grid, arguments, variant=0):
         launcher_call(launcher, (0, 0), arguments)
         # Triton looks at the arguments afresh, and must pick the kernels that the launcher kept.
         for kept, one in zip(launcher._compiled, launcher.variants, strict=True):
             assert launch.compile_kernels([(launcher.kernel, one, arguments)])[0] is kept
-            used[kept.hash] = kept
 
-    launch.Launcher.__call__ = checked_call
+    launch.Launcher.__call__, launch.compile_kernels = checked_call, recorded
     report = []
     for fields in map(json.loads, cases):
         if fields.pop("sizes_only", False):

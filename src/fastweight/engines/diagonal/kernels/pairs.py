@@ -5,8 +5,8 @@ a factor for the reader and one for the writer, and all scores are one product. 
 taken by halving: pairs that straddle the middle of a block decay through that middle, so neither
 factor is above 1.
 
-No kernel has products in both arms of a branch. For those, ptxas 12.8 can derive one arm's
-addresses from registers that only the other sets.
+The one product is always taken: with products in both arms of a branch, ptxas 12.8 derives one
+arm's addresses from registers that only the other sets.
 """
 
 from typing import NamedTuple
