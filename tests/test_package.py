@@ -9,7 +9,7 @@ from helpers import ROOT, python
 import fastweight
 
 # A folder imports from itself and from those after it.
-LAYERS = ["bench", "compat", "ops", "engines", "tiles", "runtime"]
+LAYERS = ["bench", "compat", "integrations", "ops", "engines", "tiles", "runtime"]
 
 
 def imports(path):
@@ -72,6 +72,7 @@ def test_the_signature_is_fixed():
         "fused_recurrent_gsa",
         "fused_recurrent_kda",
         "fused_recurrent_rwkv6",
+        "patch_transformers",
         "reference",
         "use_backend",
         "verify_gated_delta_rule",

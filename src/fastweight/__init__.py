@@ -4,6 +4,7 @@ The public names are those below, `fastweight.reference` and the modules of `fas
 """
 
 from fastweight import reference
+from fastweight.integrations.transformers import patch_transformers
 from fastweight.ops.gated_delta import chunk_gated_delta_rule
 from fastweight.ops.gla import chunk_gla, fused_recurrent_gla
 from fastweight.ops.gsa import chunk_gsa, fused_recurrent_gsa
@@ -30,6 +31,7 @@ __all__ = [
     "fused_recurrent_gsa",
     "fused_recurrent_kda",
     "fused_recurrent_rwkv6",
+    "patch_transformers",
     "reference",
     "use_backend",
     "verify_gated_delta_rule",

@@ -1,0 +1,1 @@
+"""Putting fastweight into other libraries' models."""
