@@ -109,6 +109,14 @@ def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, optio
     assert_within_bounds(results, {name: exact[name] for name in results}, torch.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_gates_in_other_dtypes_are_not_fused(triton_backend, monkeypatch, dtype):
+    monkeypatch.setattr(config, "fills_whole_waves", lambda *_: True)
+    monkeypatch.delattr("fastweight.engines.diagonal.call.Call.fused")
+    arguments = make("rwkv6", [20], packed=False)
+    assert_accurate(arguments | {"w": arguments["w"].to(dtype)})
+
+
 @each_model
 def test_alone_equals_packed_in_the_batch_invariant_mode(step_backend, model):
     # On a GPU, the first would be split in time alone, and the last walked a token at a time.

@@ -115,8 +115,12 @@ class Call:
 
     @property
     def can_fuse(self) -> bool:
-        """One long sequence of a packed batch would keep the whole GPU waiting."""
-        return self._variants.fused is not None and self._p.cu_seqlens is None
+        """One long sequence of a packed batch would keep the whole GPU waiting.
+
+        Gates in other dtypes reuse a band for each of their parts, which is unproven on a GPU.
+        """
+        p = self._p
+        return self._variants.fused is not None and p.cu_seqlens is None and p.g.dtype == p.v.dtype
 
     @property
     def fills_the_gpu(self) -> bool:
