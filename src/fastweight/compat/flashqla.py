@@ -11,6 +11,7 @@ from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.delta.torch_chunk import Chunk, invert_unit_lower
 from fastweight.ops.delta_arguments import checked_problem
+from fastweight.runtime.backends import forced_backend
 from fastweight.runtime.checks import check_offsets, check_tensor, fail
 
 __all__ = ["chunk_gated_delta_rule_bwd", "chunk_gated_delta_rule_fwd"]
@@ -138,5 +139,5 @@ def chunk_gated_delta_rule_bwd(
         check_tensor("dht", dht, "N, Hv, K, V", p.state_shape, device=q.device)
     sums = chunks.split(g.to(p.state_dtype))
     gate = chunks.join(sums.diff(dim=1, prepend=torch.zeros_like(sums[:, :1])))
-    d = operator.CHUNKED.backward(p._replace(g=gate), do.to(p.v.dtype), dht)
+    d = operator.CHUNKED.gradients(p._replace(g=gate), do.to(p.v.dtype), dht, forced_backend())
     return d.q, d.k, d.v, d.beta, d.g.to(g.dtype), d.initial_state

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastweight.runtime.backends import forced_backend
 from fastweight.runtime.operators import define_operator, define_shortcut, is_plain_eager
+from fastweight.runtime.sharding import has_shards, on_local_shards
 
 Results = tuple[Any, ...]  # the output, the final states, and what is kept. An absent one is None
 
@@ -43,17 +44,13 @@ class Differentiable:
         backward: Callable[..., Any],
     ) -> None:
         self._signature, self._forward, self._backward = signature, forward, backward
-        self._fields, self._tensors = (
-            len(signature.problem._fields),
-            signature.schema.count("Tensor"),
-        )
-        self._differentiable, self._returned = (
-            len(signature.gradients._fields),
-            1 + len(signature.states),
-        )
-        later = [f"Tensor? d_{x}" for x in signature.states] + [
-            f"Tensor {x}" for x in signature.kept
-        ]
+        # Counts of the problem's fields: all, and from the first on.
+        self._fields = len(signature.problem._fields)
+        self._tensors = signature.schema.count("Tensor")
+        self.differentiable = len(signature.gradients._fields)
+        self._returned, self.keeps = 1 + len(signature.states), bool(signature.kept)
+        later = [f"Tensor? d_{x}" for x in signature.states]
+        later += [f"Tensor {x}" for x in signature.kept]
         self.backward_operator = define_operator(
             f"{name}_backward",
             f"({signature.schema}, Tensor d_out, {', '.join(later)}, str? backend) -> Tensor[]",
@@ -71,19 +68,19 @@ class Differentiable:
 
     def forward(self, p: Any, want_final_state: bool) -> Any:
         """The output and each final state, differentiable."""
-        operator = self._shortcut if is_plain_eager(p[: self._tensors]) else self.forward_operator
+        plain = is_plain_eager(p[: self._tensors])
+        if not plain and has_shards(p):
+            return on_local_shards(lambda local: self.forward(local, want_final_state), p)
+        operator = self._shortcut if plain else self.forward_operator
         results = operator(*p, want_final_state, forced_backend())
         if want_final_state:
             return results[: self._returned]
         return results[0], *[None] * (self._returned - 1)
 
-    def backward(self, p: Any, *cotangents: Tensor | None) -> Any:
-        """The gradients, without a forward pass before, of a problem that keeps nothing."""
-        return self._gradients(p, *cotangents, forced_backend())
-
-    def _gradients(self, p: Any, *arguments: Any) -> Any:
+    def gradients(self, p: Any, *arguments: Any) -> Any:
+        """The backward operator, with the arguments of `backward` and its named results."""
         present = iter(self.backward_operator(*p, *arguments))
-        inputs = p[: self._differentiable]
+        inputs = p[: self.differentiable]
         return self._signature.gradients._make(None if x is None else next(present) for x in inputs)
 
     def _run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
@@ -99,7 +96,7 @@ class Differentiable:
         return [x for x in self._backward(p, *arguments[self._fields :]) if x is not None]
 
     def _fake_backward(self, *arguments: Any) -> list[Tensor]:
-        return [x.new_empty(x.shape) for x in arguments[: self._differentiable] if x is not None]
+        return [x.new_empty(x.shape) for x in arguments[: self.differentiable] if x is not None]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         kept = output[self._returned :]
@@ -113,7 +110,7 @@ class Differentiable:
         p = self._signature.problem(*saved[: self._tensors], *ctx.settings)
         d_out = p.empty_results(False)[0].zero_() if d_out is None else d_out
         d_states = [d if ctx.has_final_state else None for d in d_rest[: self._returned - 1]]
-        gradients = self._gradients(p, d_out, *d_states, *saved[self._tensors :], ctx.forced)
+        gradients = self.gradients(p, d_out, *d_states, *saved[self._tensors :], ctx.forced)
         return (*gradients, *[None] * (len(p) + 2 - len(gradients)))
 
 

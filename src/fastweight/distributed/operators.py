@@ -1,0 +1,122 @@
+"""The public functions: check as their namesakes do, then run across the ranks."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastweight.distributed.differentiation import across_ranks
+from fastweight.distributed.linear import DELTA, DIAGONAL
+from fastweight.distributed.shard import Group, Shard
+from fastweight.distributed.slots import SLOTS
+from fastweight.ops import delta_arguments, diagonal_arguments
+from fastweight.ops.diagonal_arguments import Options, StatePair
+from fastweight.runtime.checks import fail
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    group: Group = None,
+    lengths: Sequence[int] | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    state_v_first: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`fastweight.chunk_gated_delta_rule` on this rank's tokens. See `fastweight.distributed`."""
+    p = delta_arguments.checked_problem(
+        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
+        cu_seqlens=cu_seqlens,
+        state_v_first=state_v_first,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+    )
+    return across_ranks(DELTA, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
+
+
+def chunk_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    group: Group = None,
+    lengths: Sequence[int] | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`fastweight.chunk_gla` on this rank's tokens. See `fastweight.distributed`."""
+    options = Options(cu_seqlens, scale, False, state_v_first, recurrent=False)
+    p = diagonal_arguments.checked_problem(("q", "g"), q, k, v, g, initial_state, options)
+    return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
+
+
+def chunk_rwkv6(
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    group: Group = None,
+    lengths: Sequence[int] | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`fastweight.chunk_rwkv6` on this rank's tokens. See `fastweight.distributed`."""
+    options = Options(cu_seqlens, scale, False, state_v_first, recurrent=False)
+    p = diagonal_arguments.checked_problem(("r", "w"), r, k, v, w, initial_state, options)
+    p = diagonal_arguments.with_bonus(p, u)
+    return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
+
+
+def chunk_gsa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: StatePair | None = None,
+    output_final_state: bool = False,
+    *,
+    group: Group = None,
+    lengths: Sequence[int] | None = None,
+    checkpoint_level: int = 2,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    state_v_first: bool = False,
+) -> tuple[Tensor, StatePair]:
+    """`fastweight.chunk_gsa` on this rank's tokens, without ABC. See `fastweight.distributed`."""
+    if g is None:
+        raise fail("g", "a gate, as an ABC sequence cannot be continued on another rank", None)
+    options = Options(cu_seqlens, scale, False, state_v_first, recurrent=False)
+    p = diagonal_arguments.checked_slot_problem(
+        q, k, v, s, g, initial_state, options, checkpoint_level
+    )
+    shard = Shard(p, group, lengths, cu_seqlens_cpu)
+    o, keys, values = across_ranks(SLOTS, p, shard, output_final_state)
+    return o, (keys, values)
