@@ -187,6 +187,7 @@ def main(name, *cases):
             assert launch.compile_kernels([(launcher.kernel, one, arguments)])[0] is kept
 
     launch.Launcher.__call__, launch.compile_kernels = checked_call, recorded
+    launch.refuse_miscompiled = lambda kernels: None  # the report has them
     report = []
     for fields in map(json.loads, cases):
         if fields.pop("sizes_only", False):

@@ -1,10 +1,14 @@
 """The check of Hopper machine code, on the faults that ptxas 12.8 made, cut down."""
 
+import importlib
+
+import diagonal
+import helpers
 import pytest
-from diagonal import assert_accurate, make, run
 
 import fastweight
-from fastweight.engines.diagonal import operator
+from fastweight.bench.accuracy import evaluate_exactly, random_cotangents
+from fastweight.runtime import backends
 from fastweight.runtime.backends import CompileError
 from fastweight.runtime.miscompiles import miscompiled_products
 
@@ -52,17 +56,33 @@ def test_known_faults(name):
     assert miscompiled_products(sass) == expected
 
 
-def test_a_refused_kernel_leaves_the_call_to_pytorch(triton_backend, monkeypatch):
-    from fastweight.runtime.rehearsal import Stage
+@pytest.mark.parametrize(
+    ("engine", "function"),
+    [
+        ("delta", "chunk_gated_delta_rule"),
+        ("step", "fused_recurrent_gated_delta_rule"),
+        ("diagonal", "chunk_gla"),
+    ],
+)
+def test_a_refused_kernel_leaves_the_call_to_pytorch(triton_backend, monkeypatch, engine, function):
+    from fastweight.runtime.launch import Launcher
 
     def refuse(*_):
-        raise CompileError("ptxas miscompiled prepare_decays, at 0x60")
+        raise CompileError("ptxas miscompiled a kernel, at 0x60")
 
-    monkeypatch.setattr(Stage, "launch", refuse)
+    def prefer_triton(forced, *facts):
+        return backends.choose_backend("torch" if forced == "torch" else "triton", *facts)
+
+    model = "gla" if engine == "diagonal" else "gated_delta_rule"
+    arguments = diagonal.make(model, [5]) if model == "gla" else helpers.make([5])
+    monkeypatch.setattr(Launcher, "__call__", refuse)
     with pytest.raises(CompileError):
-        run(make("gla", [5]))
-    monkeypatch.setattr(
-        operator, "backend_for", lambda x, *_: "torch" if x == "torch" else "triton"
-    )
+        helpers.run(arguments, getattr(fastweight, function))
+    operator = importlib.import_module(f"fastweight.engines.{engine}.operator")
+    monkeypatch.setattr(operator, "choose_backend", prefer_triton)
+    monkeypatch.setattr("fastweight.engines.delta.operator.choose_backend", prefer_triton)
     with fastweight.use_backend("auto"), pytest.warns(UserWarning, match="slower PyTorch back end"):
-        assert_accurate(make("gla", [5]))
+        results = helpers.run(arguments, getattr(fastweight, function))
+    loop = getattr(fastweight.reference, model)
+    exact = evaluate_exactly(arguments, random_cotangents(arguments), loop)
+    helpers.assert_within_bounds(results, exact, arguments["v"].dtype)

@@ -23,7 +23,7 @@ _hopper_compiles = True
 
 
 class CompileError(RuntimeError):
-    """The installed Triton could not build a kernel."""
+    """The installed Triton could not build a kernel, or built it wrongly."""
 
     @classmethod
     def of(cls, what: str, cause: BaseException) -> "CompileError":
@@ -81,11 +81,20 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def give_up_on_hopper(error: CompileError) -> None:
-    """Gluon is experimental, and a later Triton may reject the kernels. Later calls avoid them."""
+def fall_back(error: CompileError, backend: str, forced: str | None) -> str | None:
+    """What to force for another try, after `backend` failed to compile and so wrote nothing.
+
+    Gluon is experimental, and a later Triton may reject the Hopper kernels. Later calls avoid them.
+    """
     global _hopper_compiles
-    _hopper_compiles = False
-    warnings.warn(f"fastweight is not using its Hopper back end: {error}", stacklevel=1)
+    if backend == "hopper":
+        _hopper_compiles = False
+        warnings.warn(f"fastweight is not using its Hopper back end: {error}", stacklevel=1)
+        return forced
+    if requested_backend(forced) != "auto":
+        raise error
+    warnings.warn(f"fastweight is using its slower PyTorch back end: {error}", stacklevel=1)
+    return "torch"
 
 
 def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int, fits_hopper: bool) -> str:

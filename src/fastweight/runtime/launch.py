@@ -13,6 +13,7 @@ import triton.language as tl
 
 from fastweight.runtime.backends import CompileError
 from fastweight.runtime.device import interpreting
+from fastweight.runtime.miscompiles import refuse_miscompiled
 
 
 class Variant(NamedTuple):
@@ -57,7 +58,7 @@ def _build(kernel: Any, variant: Variant, arguments: Sequence[Any]) -> Any:
 
 
 def compile_kernels(builds: Sequence[Build]) -> list[Any]:
-    """The compiled kernels, built side by side."""
+    """The compiled kernels, built side by side. Their machine code is checked."""
 
     def build_all() -> list[Any]:
         if len(builds) > 1:
@@ -69,7 +70,9 @@ def compile_kernels(builds: Sequence[Build]) -> list[Any]:
         return [_build(*build) for build in builds]
 
     # The mode is a context variable. The caller may have its own, and an error leaves ours set.
-    return contextvars.Context().run(build_all)
+    kernels = contextvars.Context().run(build_all)
+    refuse_miscompiled(kernels)
+    return kernels
 
 
 def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
@@ -120,12 +123,11 @@ class Launcher:
 Launch = tuple[Launcher, Grid, tuple[Any, ...], int]  # a launcher and what it is called with
 
 
-def compile_all(launches: Sequence[Launch]) -> list[Any]:
+def compile_all(launches: Sequence[Launch]) -> None:
     """Compile all kernels of some launches side by side, and launch none."""
-    if interpreting():
-        return []
-    distinct = {launcher: arguments for launcher, _, arguments, _ in launches}
-    return compile_kernels([b for one, args in distinct.items() for b in one.builds(args)])
+    if not interpreting():
+        distinct = {launcher: arguments for launcher, _, arguments, _ in launches}
+        compile_kernels([b for one, args in distinct.items() for b in one.builds(args)])
 
 
 def launch_all(launches: Sequence[Launch]) -> None:

@@ -184,5 +184,6 @@ def _refuse(compiled: Any) -> None:
 
 def refuse_miscompiled(kernels: list[Any]) -> None:
     """Raise CompileError if any of these compiled kernels has such a product."""
+    on_hopper = (x for x in kernels if x.metadata.target.arch == 90)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(_refuse, [x for x in kernels if x.metadata.target.arch == 90]))
+        list(pool.map(_refuse, [x for x in on_hopper if "wgmma" in x.asm.get("ptx", "wgmma")]))

@@ -2,8 +2,7 @@
 
 A job is a function whose first argument is a `Stage`, and which writes only to tensors that it
 makes. When it meets a kernel that is not compiled, it is rehearsed: run once for each of its
-schedules with no launch and no workspace. Their kernels are then compiled side by side, and
-their machine code is checked.
+schedules with no launch and no workspace. Their kernels are then compiled side by side.
 """
 
 import functools
@@ -17,7 +16,6 @@ from torch import Tensor
 from fastweight.runtime.device import interpreting
 from fastweight.runtime.launch import Grid, Launcher, Variant, compile_all
 from fastweight.runtime.metadata import ALIGNMENT
-from fastweight.runtime.miscompiles import refuse_miscompiled
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -78,7 +76,7 @@ def rehearsed(schedules: int) -> Callable[[Callable[Concatenate[Stage, P], R]], 
             for stage in map(Stage, range(schedules)):
                 job(stage, *arguments, **keywords)
                 wanted |= stage.wanted
-            refuse_miscompiled(compile_all(list(wanted.values())))
+            compile_all(list(wanted.values()))
             for key, (launcher, *_) in wanted.items():
                 _launchers.setdefault(key, launcher)
             del wanted, stage

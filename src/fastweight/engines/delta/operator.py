@@ -11,8 +11,8 @@ from fastweight.engines.delta.problem import SIGNATURE, Gradients, Problem
 from fastweight.runtime.backends import (
     CompileError,
     choose_backend,
+    fall_back,
     forced_backend,
-    give_up_on_hopper,
     working_context,
 )
 from fastweight.runtime.checks import check_offsets
@@ -43,9 +43,7 @@ def _serve(job: str, forced: str | None, p: Problem, *arguments: Any) -> Any:
         with working_context(backend, p.q.device):
             return getattr(_module(backend), job)(p.with_invariance(), *arguments)
     except CompileError as error:
-        if backend != "hopper":
-            raise
-        give_up_on_hopper(error)
+        forced = fall_back(error, backend, forced)
     return _serve(job, forced, p, *arguments)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from fastweight.engines.diagonal.slots import SlotProblem
 from fastweight.runtime.backends import (
     CompileError,
     choose_backend,
+    fall_back,
     requested_backend,
     working_context,
 )
@@ -47,10 +47,8 @@ def _serve(job: str, p: Problem | SlotProblem, *arguments: Any) -> Any:
         with working_context(backend, p.q.device):
             return getattr(_module(backend), job)(p, *arguments[:-1])
     except CompileError as error:
-        if requested_backend(arguments[-1]) != "auto":
-            raise
-        warnings.warn(f"fastweight is using its slower PyTorch back end: {error}", stacklevel=1)
-    return _serve(job, p, *arguments[:-1], "torch")
+        forced = fall_back(error, backend, arguments[-1])
+    return _serve(job, p, *arguments[:-1], forced)
 
 
 def _forward(p: Problem, want_final_state: bool, forced: str | None) -> Results:

@@ -14,7 +14,13 @@ from fastweight.engines.delta.problem import SCHEMA, SIGNATURE, Gradients, Probl
 from fastweight.engines.step import request, torch_gradients
 from fastweight.engines.step.indices import check_indices
 from fastweight.engines.step.request import MAX_TREE, Request
-from fastweight.runtime.backends import choose_backend, forced_backend, working_context
+from fastweight.runtime.backends import (
+    CompileError,
+    choose_backend,
+    fall_back,
+    forced_backend,
+    working_context,
+)
 from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.operators import define_mutation, is_plain_eager
 
@@ -45,8 +51,11 @@ def _run(p: Problem, r: Request, forced: str | None) -> None:
     # A kernel may read a token after it has written another program's or leaf's output.
     shared = r.out is not None and any(_share_memory(r.out, x) for x in p[:5])
     out = p.v.new_empty(p.v.shape) if shared else r.out
-    with working_context(backend, p.q.device):
-        _module(backend).serve(p.with_invariance(), r._replace(out=out) if shared else r)
+    try:
+        with working_context(backend, p.q.device):
+            _module(backend).serve(p.with_invariance(), r._replace(out=out) if shared else r)
+    except CompileError as error:
+        return _run(p, r, fall_back(error, backend, forced))
     if shared and r.out is not None and out is not None:
         r.out.copy_(out)
 
