@@ -64,7 +64,7 @@ def on_cpu(results):
 
 
 def run_rank(model, counts, *case, blind=False, wrap=None, options=None, group=None, **fields):
-    """`blind` hides the offsets from the host, as on a GPU. Ranks weigh final states differently."""
+    """`blind` hides the offsets from the host. Ranks weigh the final states differently."""
     arguments, rank = make(model, *case, **fields) | (options or {}), dist.get_rank(group)
     weight = 2 * (rank + 1) / (len(counts) * (len(counts) + 1))
     cotangents = {n: x if n == "o" else x.double() * weight for n, x in cotangents_of(arguments)}
@@ -73,7 +73,7 @@ def run_rank(model, counts, *case, blind=False, wrap=None, options=None, group=N
         extra["cu_seqlens_cpu"] = arguments["cu_seqlens"].cpu()
     operator = functools.partial(getattr(distributed, f"chunk_{model}"), **extra)
     own = own_part(arguments, counts, rank), own_part(cotangents, counts, rank)
-    with mock.patch.object(shard, "may_read", lambda _: False) if blind else nullcontext():
+    with mock.patch.object(shard, "may_read", return_value=False) if blind else nullcontext():
         return on_cpu(evaluate(wrap(operator) if wrap else operator, *own))
 
 
@@ -247,7 +247,7 @@ def test_offsets_are_those_of_the_whole_batch(ranks):
 
 
 def test_without_a_process_group():
-    with pytest.raises(RuntimeError, match="needs torch.distributed.init_process_group"):
+    with pytest.raises(RuntimeError, match="init_process_group"):
         distributed.chunk_gla(**make("gla", (3,)))
 
 

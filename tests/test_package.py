@@ -9,7 +9,7 @@ from helpers import ROOT, python
 import fastweight
 
 # A folder imports from itself and from those after it.
-LAYERS = ["bench", "compat", "integrations", "ops", "engines", "tiles", "runtime"]
+LAYERS = ["bench", "compat", "integrations", "distributed", "ops", "engines", "tiles", "runtime"]
 
 
 def imports(path):
@@ -66,12 +66,14 @@ def test_the_signature_is_fixed():
         "chunk_gsa",
         "chunk_rwkv6",
         "commit_gated_delta_rule",
+        "distributed",
         "fused_recurrent_gated_delta_rule",
         "fused_recurrent_gated_delta_rule_update",
         "fused_recurrent_gla",
         "fused_recurrent_gsa",
         "fused_recurrent_kda",
         "fused_recurrent_rwkv6",
+        "patch_fla",
         "patch_transformers",
         "reference",
         "use_backend",

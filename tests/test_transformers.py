@@ -1,5 +1,6 @@
 """`patch_transformers`, on small randomly initialised models."""
 
+import inspect
 import sys
 import types
 
@@ -26,6 +27,14 @@ EXPERTS = {
 }
 MODELS = {"qwen3_next": EXPERTS, "qwen3_5_text": {}, "qwen3_5_moe_text": EXPERTS, "olmo_hybrid": {}}
 each_model = pytest.mark.parametrize("kind", MODELS)
+
+
+@pytest.fixture(autouse=True)
+def _unpatched_is_pytorch(monkeypatch):
+    """Where fla is installed, the models would call it, even on a CPU."""
+    for module in integration._modules():
+        for name in integration._CHUNKED, integration._RECURRENT:
+            monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
 
 
 def build(kind):

@@ -1,9 +1,10 @@
 """Fast, exact linear-attention kernels for PyTorch.
 
-The public names are those below, `fastweight.reference` and the modules of `fastweight.compat`.
+The public names are those below, and those in the modules of `fastweight.compat`.
 """
 
-from fastweight import reference
+from fastweight import distributed, reference
+from fastweight.integrations.fla import patch_fla
 from fastweight.integrations.transformers import patch_transformers
 from fastweight.ops.gated_delta import chunk_gated_delta_rule
 from fastweight.ops.gla import chunk_gla, fused_recurrent_gla
@@ -25,12 +26,14 @@ __all__ = [
     "chunk_gsa",
     "chunk_rwkv6",
     "commit_gated_delta_rule",
+    "distributed",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_update",
     "fused_recurrent_gla",
     "fused_recurrent_gsa",
     "fused_recurrent_kda",
     "fused_recurrent_rwkv6",
+    "patch_fla",
     "patch_transformers",
     "reference",
     "use_backend",

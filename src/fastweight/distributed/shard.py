@@ -86,7 +86,8 @@ class Shard:
         self.group = _process_group(group)
         rank, size, tokens = dist.get_rank(self.group), self.group.size(), p.v.shape[1]
         lengths = _checked_lengths(lengths, tokens, rank, size)
-        self.held, self.offsets, self.sequences = _ALL, None, None
+        self.held, self.sequences = _ALL, p.v.shape[0]
+        self.offsets: Tensor | None = None
         if p.cu_seqlens is None:
             self.enters, self.leaves, self.ends = (
                 torch.full((1, 1, 1, 1), value, device=p.v.device)

@@ -19,7 +19,8 @@ class Patch:
         """`make` gets the original. What an earlier patch replaced stays with that patch."""
         original = getattr(module, name)
         if not hasattr(original, _MARK):
-            replacement = functools.wraps(original)(make(original))
+            # Its attributes would have `torch.compile` skip the replacement, or unwrap it.
+            replacement = functools.wraps(original, updated=())(make(original))
             setattr(replacement, _MARK, original)
             setattr(module, name, replacement)
             self._replaced.append((module, name, replacement))

@@ -20,6 +20,11 @@ _CHUNKED, _RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_de
 _CONVOLUTION = "causal_conv1d_fn"
 
 
+def _in_rows(x: Tensor) -> Tensor:
+    """The convolution leaves time innermost, and each pass of the kernels would copy that."""
+    return x.contiguous() if x.is_cuda and x.stride(-1) != 1 else x
+
+
 def _adapted(operator: Function) -> Function:
     def rule(
         query: Tensor,
@@ -37,7 +42,7 @@ def _adapted(operator: Function) -> Function:
         if cu_seqlens is None and stray.get("seq_idx") is not None:
             raise fail("cu_seq_lens_q", "the offsets of a packed batch, beside seq_idx", "None")
         return operator(
-            *(query, key, value, g, beta),
+            *(_in_rows(query), _in_rows(key), _in_rows(value), g, beta),
             initial_state=initial_state,
             output_final_state=output_final_state,
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,

@@ -1,0 +1,86 @@
+"""The layers of flash-linear-attention, which look their operators up at every call."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from fastweight.integrations.patch import Function, Patch
+from fastweight.ops.gated_delta import chunk_gated_delta_rule
+from fastweight.ops.gla import chunk_gla, fused_recurrent_gla
+from fastweight.ops.gsa import chunk_gsa, fused_recurrent_gsa
+from fastweight.ops.recurrent import fused_recurrent_gated_delta_rule
+from fastweight.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
+
+# By module of `fla.layers`. fla's functions have the same names.
+_OPERATORS: dict[str, tuple[Function, ...]] = {
+    "gated_deltanet": (chunk_gated_delta_rule, fused_recurrent_gated_delta_rule),
+    "gla": (chunk_gla, fused_recurrent_gla),
+    "gsa": (chunk_gsa, fused_recurrent_gsa),
+    "rwkv6": (chunk_rwkv6, fused_recurrent_rwkv6),
+}
+
+
+def _has_operands(given: dict[str, Any]) -> bool:
+    """fla also runs without a gate, and with q, k and v in different dtypes."""
+    operands = given.get("q", given.get("r")), given.get("k"), given.get("v")
+    if not all(isinstance(x, Tensor) and x.dtype == given["v"].dtype for x in operands[::-1]):
+        return False
+    return any(given.get(name) is not None for name in ("g", "gk", "w", "s"))
+
+
+def _adapted(operator: Function, original: Function) -> Function:
+    """Arguments are read by the signature of fla's function, with its order and its defaults."""
+    ours = set(inspect.signature(operator).parameters)
+    theirs = inspect.signature(original).parameters.values()
+    order = [x.name for x in theirs if x.kind is x.POSITIONAL_OR_KEYWORD]
+    defaults = {x.name: x.default for x in theirs if x.default is not x.empty}
+    switched_off = {name: x for name, x in defaults.items() if x is None or x is False}
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        named = dict(zip(order, arguments, strict=False))
+        given = defaults | named | keywords
+        if (
+            len(named) < len(arguments)
+            or any(name in keywords for name in named)
+            or not _has_operands(given)
+            or any(x is not switched_off.get(n, ...) for n, x in given.items() if n not in ours)
+        ):
+            return original(*arguments, **keywords)
+        o, state = operator(**{name: x for name, x in given.items() if name in ours})
+        return o, list(state) if isinstance(state, tuple) else state
+
+    return function
+
+
+def patch_fla() -> Patch:
+    """Run fla's GatedDeltaNet, RWKV-6, GSA and GLA layers on fastweight.
+
+    That holds for layers built before or after the call. A call with an option that fastweight
+    lacks goes to fla's own function.
+
+    Returns:
+        An object whose `undo()` restores the layers. It is a context manager too.
+
+    Raises:
+        RuntimeError: if there is nothing to patch.
+    """
+    if importlib.util.find_spec("fla") is None or importlib.util.find_spec("fla.layers") is None:
+        raise RuntimeError("nothing to patch: flash-linear-attention is not installed")
+    found = [
+        (module, operator)
+        for layer, operators in _OPERATORS.items()
+        if importlib.util.find_spec(f"fla.layers.{layer}")
+        for module in [importlib.import_module(f"fla.layers.{layer}")]
+        for operator in operators
+        if hasattr(module, operator.__name__)
+    ]
+    if not found:
+        raise RuntimeError("nothing to patch: no layer of this fla calls an operator that we have")
+    patch = Patch()
+    for module, operator in found:
+        patch._replace(module, operator.__name__, functools.partial(_adapted, operator))
+    return patch
