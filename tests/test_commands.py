@@ -132,3 +132,14 @@ def test_bad_flags(capsys, flags):
 def test_startup_costs(capfd):
     assert cli.main(["bench", "--startup", "--device", "cpu"]) == 0
     assert re.search(r"import.*: [\d.]+ s\ncold first.*: [\d.]+ s", capfd.readouterr().out)
+
+
+def test_a_stack_of_layers(capsys):
+    pytest.importorskip("transformers")
+    assert cli.main(["bench", "--stack", "--device", "cpu"]) == 0
+    rows = re.findall(r"\| transformers +\|.*\| +(\S+) \|", capsys.readouterr().out)
+    assert len(rows) == 2
+    assert all(0 < float(difference) < 1e-4 for difference in rows)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["bench", "--stack", "--json", "out.json"])
+    assert "--json: not allowed with --stack" in capsys.readouterr().err

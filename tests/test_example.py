@@ -84,3 +84,14 @@ def test_the_server_answers_as_the_model_does(monkeypatch):
     steps = len(list(server["serve"](model.to(DEVICE), requests, 2, drafter)))
     assert [request.prompt + request.answer for request in requests] == expected
     assert steps < 10
+
+
+def test_the_losses_do_not_depend_on_the_number_of_processes():
+    def losses(processes):
+        torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", processes
+        done = python(*torchrun, EXAMPLE.with_name("train_long.py"), "--context", 24, "--steps", 6)
+        return [float(x) for x in re.findall(r"([\d.]+) bits", done.stdout)]
+
+    alone = losses(1)
+    assert alone[5] < alone[0]
+    assert losses(2) == pytest.approx(alone, abs=3e-2 if DEVICE.type == "cuda" else 1e-3)

@@ -17,6 +17,7 @@ from fastweight.bench.diagonal import CPU_DIAGONAL_CASES, DIAGONAL_CASES, MODELS
 from fastweight.bench.measure import Job
 from fastweight.bench.runner import run_jobs
 from fastweight.bench.serving import CPU_SERVING_CASES, SERVING_CASES
+from fastweight.bench.stack import report_stack
 from fastweight.bench.startup import report_startup
 from fastweight.bench.timing import measure_ceilings
 
@@ -83,8 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--only", choices=["chunked", "serving", "diagonal"], help="of the standard cases"
     )
-    bench.add_argument(
+    instead = bench.add_mutually_exclusive_group()
+    instead.add_argument(
         "--startup", action="store_true", help="time the import, a cold call and the host instead"
+    )
+    instead.add_argument(
+        "--stack", action="store_true", help="time Qwen3.5 layers from transformers instead"
     )
     bench.add_argument(
         "--timeout", type=float, default=1200, help="seconds to compile, and for each row (1200)"
@@ -178,6 +183,15 @@ def _bench(flags: argparse.Namespace, device: torch.device, machine: dict[str, s
     return all(row["status"] == "ok" for row in rows if row["contender"] == OURS)
 
 
+def _check_stack_flags(flags: argparse.Namespace) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        _parser().error("--stack: it needs transformers: pip install transformers")
+    plain = vars(_parser().parse_args(["bench", "--stack"]))
+    for name, value in vars(flags).items():
+        if name not in ("device", "peers") and value != plain[name]:
+            _parser().error(f"--{name.replace('_', '-')}: not allowed with --stack")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 if fastweight itself failed a case."""
     parser = _parser()
@@ -197,6 +211,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
     if flags.command == "bench" and flags.startup:
         report_startup(device, flags.model)
+        return 0
+    if flags.command == "bench" and flags.stack:
+        _check_stack_flags(flags)
+        report_stack(device, PEERS if flags.peers is None else flags.peers)
         return 0
     if flags.command == "bench":
         return 0 if _bench(flags, device, machine) else 1

@@ -78,6 +78,14 @@ def make_rows(outcomes: dict[Job, Outcome], ceilings: Ceilings) -> list[Row]:
     return rows
 
 
+def markdown_table(lines: list[list[str]], labels: int) -> str:
+    """The first line is the heading. Columns after the first `labels` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    forms = [f"{{:{'<' if n < labels else '>'}{width}}}" for n, width in enumerate(widths)]
+    rule = ["-" * width for width in widths]
+    return "\n".join(f"| {' | '.join(forms)} |".format(*x) for x in (lines[0], rule, *lines[1:]))
+
+
 def format_table(rows: list[Row]) -> str:
     """The measured rows, then a line for each reason that a contender has none."""
     labels = ["case", "pass", "contender"]
@@ -89,18 +97,9 @@ def format_table(rows: list[Row]) -> str:
                 for key, form in _COLUMNS.values()
             ]
             lines.append([row[label] for label in labels] + figures)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    aligns = [str.ljust] * len(labels) + [str.rjust] * len(_COLUMNS)
-    table = [
-        "| "
-        + " | ".join(a(cell, w) for a, cell, w in zip(aligns, line, widths, strict=True))
-        + " |"
-        for line in lines
-    ]
     missing = Counter((row["contender"], row["status"]) for row in rows if row["status"] != "ok")
     notes = [f"{name}: {why} (rows missing: {count})" for (name, why), count in missing.items()]
-    return "\n".join([*table, "", *notes]).rstrip()
+    return "\n".join([markdown_table(lines, len(labels)), "", *notes]).rstrip()
 
 
 def write_plot(rows: list[Row], title: str, path: Path) -> None:

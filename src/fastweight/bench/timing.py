@@ -31,10 +31,10 @@ def _repeats(call: Call, device: torch.device, budget_ms: float) -> int:
     return max(1, min(20, int(budget_ms / _timed_ms(call, device))))
 
 
-def wall_ms(call: Call, device: torch.device) -> float:
+def wall_ms(call: Call, device: torch.device, loops: int = 5) -> float:
     """The median time of a call in an eager loop: the host's or the device's, whichever is more."""
     repeats = _repeats(call, device, 50)
-    return statistics.median(_timed_ms(call, device, repeats) for _ in range(5))
+    return statistics.median(_timed_ms(call, device, repeats) for _ in range(loops))
 
 
 def kernel_ms(call: Call, device: torch.device) -> float:
