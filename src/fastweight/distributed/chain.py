@@ -1,7 +1,7 @@
 """The states at the cuts between ranks, from each rank's map `S → transition S + addend`.
 
 Heads are dealt out: a rank gets all ranks' maps for a few heads, chains them, and sends the states
-back. So it sends and receives one map and one state, however many ranks there are.
+back. So it sends and receives one map and one state, until there are more ranks than heads.
 """
 
 from typing import Any

@@ -46,9 +46,12 @@ class _AcrossRanks(torch.autograd.Function):
             done = passes.forward(p, shard, _held_starts(passes, p, shard, given))
         ctx.call = passes, shard, bare, want_final, forced_backend(), len(inputs)
         ctx.save_for_backward(*inputs, given, done.entering, done.transitions, *done.kept)
-        if not want_final:
-            return done.out, done.finals.new_empty(0)
-        return done.out, _summed(shard.among_all(done.finals.where(shard.ends, 0)), shard)
+        final = done.finals.new_empty(0)
+        if want_final:
+            final = _summed(shard.among_all(done.finals.where(shard.ends, 0)), shard)
+        # Under `torch.compile`, torch 2.11 silently drops the gradient of a result that two
+        # operations returned, as one in place does. `detach` makes each a tensor of its own.
+        return done.out.detach(), final.detach()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
