@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import fastweight
 from fastweight import distributed
 from fastweight.bench.accuracy import evaluate, evaluate_exactly, random_cotangents
-from fastweight.distributed import shard
+from fastweight.distributed import chain, shard
 
 pytestmark = pytest.mark.xdist_group("ranks")
 MODELS = "gated_delta_rule", "gla", "rwkv6", "gsa"
@@ -158,6 +158,16 @@ def test_options(ranks, model, fields):
     assert_exact(ranks, model, (10, 75, 15), **fields)
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 6, 8, 9, 10, 64])
+def test_the_chain_of_any_number_of_ranks(size):
+    maps = torch.randn(size, 2, 3, 3 + 5, generator=torch.Generator().manual_seed(size)).double()
+    maps[..., :3] = torch.linalg.qr(maps[..., :3]).Q  # so that nothing fades
+    states = [torch.zeros_like(maps[0, ..., 3:])]
+    for one in maps[:-1]:
+        states.append(one[..., :3] @ states[-1] + one[..., 3:])
+    torch.testing.assert_close(chain._states_before(maps), torch.stack(states))
+
+
 def checkpointed(operator):
     return lambda **arguments: checkpoint(operator, use_reentrant=False, **arguments)
 
@@ -166,7 +176,6 @@ def compiled(operator):
     return torch.compile(operator, fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize("ranks", [2], indirect=True)
 @pytest.mark.parametrize("model", ["gated_delta_rule", "gsa"])
 @pytest.mark.parametrize("wrap", [checkpointed, compiled])
 def test_pytorch_features(ranks, model, wrap):
@@ -255,9 +264,16 @@ def head_axis(name, x):
     return 2 if name in TOKENWISE else 1 if name.endswith("state") else 0
 
 
+def cut(x, mesh, placements):
+    """Every rank has all of x, so nothing is sent."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(x, mesh).redistribute(mesh, placements)
+
+
 def as_dtensors(tensors, mesh, whole=()):
     """The mesh's last dimension cuts the heads, and any other the batch."""
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor import Replicate, Shard
 
     def placed(name, x):
         if not torch.is_tensor(x) or name == "cu_seqlens":
@@ -265,7 +281,7 @@ def as_dtensors(tensors, mesh, whole=()):
         batch = Shard(0) if x.ndim > 2 else Replicate()
         placements = [batch] * (mesh.ndim - 1) + [Shard(head_axis(name, x))]
         placements = [Replicate()] * mesh.ndim if name in whole else placements
-        return distribute_tensor(x, mesh, placements, src_data_rank=None)
+        return cut(x, mesh, placements)
 
     return {name: placed(name, x) for name, x in tensors.items()}
 
@@ -327,19 +343,15 @@ def test_sharded_heads_and_time_together(ranks, model):
 
 
 def refuse_placements():
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor import Shard
 
     mesh, plain = init_device_mesh(DEVICE.type, (2,)), make("rwkv6", (4,))
     arguments = as_dtensors(plain, mesh)
-    in_time = distribute_tensor(plain["v"], mesh, [Shard(1)], src_data_rank=None)
     for changes, message in [
-        ({"v": in_time}, "v: expected heads or the batch to be sharded"),
+        ({"v": cut(plain["v"], mesh, [Shard(1)])}, "v: expected heads or the batch to be sharded"),
         ({"v": plain["v"]}, "v: expected a DTensor"),
         ({"u": plain["u"]}, "u: expected a DTensor on the mesh of v, got a plain tensor"),
-        (
-            {"k": distribute_tensor(plain["k"], mesh, [Shard(3)], src_data_rank=None)},
-            "k: expected placements",
-        ),
+        ({"k": cut(plain["k"], mesh, [Shard(3)])}, "k: expected placements"),
         (as_dtensors(make("rwkv6", (4,), heads=3), mesh), "r: expected axis 2 to divide evenly"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -28,22 +28,30 @@ def _returned(x: Tensor, like: Tensor, group: Any) -> Tensor:
     return _exchanged(x, group).flatten(0, 1)[: like.shape[0] * like.shape[1]].view(like.shape)
 
 
-def _scan(transitions: Tensor, addends: Tensor) -> Tensor:
-    """The state before each map."""
-    states = [torch.zeros_like(addends[0])]
-    for rank in range(addends.shape[0] - 1):
-        states.append(torch.baddbmm(addends[rank], transitions[rank], states[-1]))
-    return torch.stack(states)
+def _states_before(maps: Tensor) -> Tensor:
+    """From a zero start, for each rank's `[transition | addend]`. The maps are overwritten.
+
+    Each round composes maps that span twice as many ranks, as the host is too slow for a product
+    per rank.
+    """
+    rows, span = maps.shape[2], 1
+    while span < maps.shape[0] - 1:
+        later = maps[span:-1]
+        composed = later[..., :rows] @ maps[: -1 - span]
+        later[..., :rows].zero_()
+        later += composed
+        span *= 2
+    return torch.nn.functional.pad(maps[:-1, ..., rows:], (0, 0, 0, 0, 0, 0, 1, 0))
 
 
 def entering_states(transition: Tensor, addend: Tensor, group: Any) -> tuple[Tensor, Tensor]:
     """The states that enter this rank, and the transitions that it was dealt."""
     maps = _dealt(torch.cat([transition, addend], -1), group)
-    transitions, addends = maps.split([transition.shape[3], addend.shape[3]], -1)
-    return _returned(_scan(transitions, addends), addend, group), transitions.contiguous()
+    transitions = maps[..., : transition.shape[3]].clone()
+    return _returned(_states_before(maps), addend, group), transitions
 
 
 def leaving_gradients(transitions: Tensor, d_entering: Tensor, group: Any) -> Tensor:
     """The gradients of the states that leave. `d_entering` counts only this rank's own results."""
-    backwards = _scan(transitions.mT.flip(0), _dealt(d_entering, group).flip(0))
-    return _returned(backwards.flip(0), d_entering, group)
+    maps = torch.cat([transitions.mT, _dealt(d_entering, group)], -1)
+    return _returned(_states_before(maps.flip(0)).flip(0), d_entering, group)
