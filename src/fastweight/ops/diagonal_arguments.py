@@ -91,7 +91,8 @@ def checked_problem(
 
 def with_bonus(p: Problem, u: Tensor) -> Problem:
     check_tensor("u", u, "H, K", p.k.shape[2:], device=p.k.device)
-    return p._replace(bonus=u)
+    fields: list[Any] = list(p)  # before 2.9, torch cannot compile `_replace`
+    return Problem(p.q, p.k, p.v, p.g, p.initial_state, u, *fields[6:])
 
 
 def checked_slot_problem(
@@ -121,5 +122,5 @@ def checked_slot_problem(
 
     tensors: tuple[Any, ...] = q, k, v, s, g, *states
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    fields = *tensors, *_settings(options), int(checkpoint_level) if trains else 2
-    return SlotProblem._make(fields)
+    fields: list[Any] = [*tensors, *_settings(options), int(checkpoint_level) if trains else 2]
+    return SlotProblem(*fields)

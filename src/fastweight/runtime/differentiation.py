@@ -68,7 +68,8 @@ class Differentiable:
 
     def forward(self, p: Any, want_final_state: bool) -> Any:
         """The output and each final state, differentiable."""
-        plain = is_plain_eager(p[: self._tensors])
+        # Before 2.9, torch cannot compile a slice of a named tuple.
+        plain = is_plain_eager(tuple(p)[: self._tensors])
         if not plain and has_shards(p):
             return on_local_shards(lambda local: self.forward(local, want_final_state), p)
         operator = self._shortcut if plain else self.forward_operator
