@@ -1,6 +1,5 @@
 """Promises for the diagonal family: accurate; finite and right for any gate."""
 
-import gc
 import os
 
 import pytest
@@ -19,6 +18,7 @@ from diagonal import (
 from helpers import DEVICE, FAST_BACKENDS, assert_identical, assert_within_bounds
 from hypothesis import given
 from hypothesis import strategies as st
+from pieces import exact_in_pieces
 from strategies import LENGTHS, SEEDS, quick
 
 import fastweight
@@ -169,11 +169,8 @@ def test_long_sequences(model, tokens, decay):
     gate_of(arguments).mul_(decay)
     if model == "gsa":  # what never decays must stay small enough for a softmax
         arguments["s"] /= 16
-    gc.disable()  # which would spend a third of the time on the loop's graph
-    try:
-        exact = exact_results(arguments)
-    finally:
-        gc.enable()
+    loop = getattr(fastweight.reference, model)
+    exact = exact_in_pieces(arguments, random_cotangents(arguments), loop)
     for backend in FAST_BACKENDS:
         for dtype in torch.bfloat16, torch.float32:
             with fastweight.use_backend(backend):

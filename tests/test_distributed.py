@@ -11,7 +11,7 @@ import helpers
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import DEVICE, ON_GPU, assert_within_bounds
+from helpers import DEVICE, ON_GPU, TOKENWISE, assert_within_bounds
 from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
@@ -24,7 +24,6 @@ from fastweight.distributed import chain, shard
 pytestmark = pytest.mark.xdist_group("ranks")
 MODELS = "gated_delta_rule", "gla", "rwkv6", "gsa"
 each_model = pytest.mark.parametrize("model", MODELS)
-TOKENWISE = {"o", *(d + x for d in ("", "d") for x in (*"qrkvsgw", "beta"))}
 EXACT = "fp32" if ON_GPU else "fp64"  # the most exact that the device's kernels take
 
 
@@ -176,7 +175,9 @@ def compiled(operator):
     return torch.compile(operator, fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize("model", ["gated_delta_rule", "gsa"])
+@pytest.mark.parametrize(
+    ("ranks", "model"), [(2, "gsa"), (4, "gated_delta_rule")], indirect=["ranks"], scope="module"
+)
 @pytest.mark.parametrize("wrap", [checkpointed, compiled])
 def test_pytorch_features(ranks, model, wrap):
     assert_exact(ranks, model, (10, 75, 15), wrap=wrap)

@@ -1,28 +1,31 @@
 """Promises that take tens of thousands of tokens. The back ends share one run of the token loop."""
 
-import gc
-
+import diagonal
 import pytest
 import torch
 from helpers import FAST_BACKENDS, assert_close_to_fp64_chunks, assert_within_bounds, make, run
+from pieces import exact_in_pieces
 
-from fastweight import use_backend
+from fastweight import reference, use_backend
 from fastweight.bench.accuracy import evaluate_exactly, random_cotangents
 
 
 def assert_accurate_in_both_precisions(arguments):
     """q, k and v are bf16, so their fp32 copies have the same exact results."""
     cotangents = random_cotangents(arguments)
-    gc.disable()  # which would spend a third of the time on the loop's graph
-    try:
-        exact = evaluate_exactly(arguments, cotangents)
-    finally:
-        gc.enable()
+    exact = exact_in_pieces(arguments, cotangents, reference.gated_delta_rule)
     for backend in FAST_BACKENDS:
         for dtype in torch.bfloat16, torch.float32:
             with use_backend(backend):
                 cast = {name: arguments[name].to(dtype) for name in "qkv"}
                 assert_within_bounds(run(arguments | cast, cotangents=cotangents), exact, dtype)
+
+
+@pytest.mark.parametrize("model", ["gated_delta_rule", "rwkv6", "gsa"])
+def test_the_loop_in_pieces_equals_the_whole(model):
+    arguments = make([23]) if model == "gated_delta_rule" else diagonal.make(model, [23])
+    call = arguments, random_cotangents(arguments), getattr(reference, model)
+    assert_within_bounds(exact_in_pieces(*call, size=5), evaluate_exactly(*call), torch.float64)
 
 
 def test_65537_tokens():
