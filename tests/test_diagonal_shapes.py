@@ -16,7 +16,8 @@ from helpers import DEVICE, ON_GPU, assert_identical, assert_within_bounds
 
 import fastweight
 from fastweight.bench.accuracy import evaluate, random_cotangents
-from fastweight.engines.diagonal import config
+
+CONFIG = "fastweight.engines.diagonal.config"  # by name, as it needs Triton
 
 
 @each_model
@@ -89,7 +90,7 @@ def test_no_tokens(step_backend, model, lengths, options):
     ids=str,
 )
 def test_segments(triton_backend, monkeypatch, model, segments, options):
-    monkeypatch.setattr(config, "count_segments", lambda *_: segments)
+    monkeypatch.setattr(f"{CONFIG}.count_segments", lambda *_: segments)
     arguments = make(model, [0, 200, 5], state_v_first=bool(options)) | options
     gate_of(arguments).mul_(0.05)
     assert_accurate(arguments)
@@ -101,7 +102,7 @@ def test_segments(triton_backend, monkeypatch, model, segments, options):
     ids=str,
 )
 def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, options):
-    monkeypatch.setattr(config, "fills_whole_waves", lambda *_: True)
+    monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
     arguments = make(model, [131, 131], packed=False, **sizes) | options
     gate_of(arguments)[:, 70] *= 1000
     results = evaluate(operator_for(arguments), arguments, None)
@@ -111,7 +112,7 @@ def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, optio
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_gates_in_other_dtypes_are_not_fused(triton_backend, monkeypatch, dtype):
-    monkeypatch.setattr(config, "fills_whole_waves", lambda *_: True)
+    monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
     monkeypatch.delattr("fastweight.engines.diagonal.call.Call.fused")
     arguments = make("rwkv6", [20], packed=False)
     assert_accurate(arguments | {"w": arguments["w"].to(dtype)})
