@@ -16,8 +16,7 @@ from fastweight.ops.serving import (
     fused_recurrent_gated_delta_rule_update,
     verify_gated_delta_rule,
 )
-from fastweight.runtime.backends import use_backend
-from fastweight.runtime.invariance import batch_invariant
+from fastweight.runtime.settings import batch_invariant, use_backend
 
 __all__ = [
     "batch_invariant",

@@ -2,7 +2,7 @@
 
 import sys
 
-from fastweight.bench.cli import main
+from fastweight.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

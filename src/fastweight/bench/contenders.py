@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight import chunk_gated_delta_rule
 from fastweight.bench import serving_peers
-from fastweight.bench.accuracy import Operator
-from fastweight.bench.cases import Arguments
-from fastweight.bench.diagonal import DiagonalCase
-from fastweight.bench.serving import DECODE, SNAPSHOTS, TASKS, VERIFY
 from fastweight.bench.serving_peers import Server
+from fastweight.testing.accuracy import Operator
+from fastweight.testing.inputs import Arguments
+from fastweight.testing.serving import DECODE, SNAPSHOTS, TASKS, VERIFY
 
 OURS = "fastweight"
 
@@ -26,43 +24,38 @@ class Contender(NamedTuple):
 
     module: str
     distribution: str
-    load: Callable[[], Operator] | None  # its chunked operator
+    load: Callable[[Any], Operator] | None  # its operator for a case
     convert: Callable[[Arguments], Arguments] = dict
     needs_gpu: bool = True
     has_backward: bool = True
-    has_fused: bool = False
+    has_all: bool = False  # every model and form, and fused gates
     server: Server | None = None
     tasks: tuple[str, ...] = ()  # those that its server does
-    diagonal: Callable[[DiagonalCase], Operator] | None = None
 
 
-def _fla() -> Operator:
+def _fla(case: Any) -> Operator:
     os.environ["FLA_FLASH_QLA"] = "0"  # or it hands its calls to FlashQLA
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule as operator
-
-    return operator
-
-
-def _fla_diagonal(case: DiagonalCase) -> Operator:
-    operator = getattr(importlib.import_module(f"fla.ops.{case.model}"), case.function)
+    model = case.function.removeprefix("chunk_").removeprefix("fused_recurrent_")
+    operator = getattr(importlib.import_module(f"fla.ops.{model}"), case.function)
     if case.function == "fused_recurrent_gla":
         return lambda g, **arguments: operator(gk=g, **arguments)
     return operator
 
 
-def _flashqla() -> Operator:
+def _flashqla(_: Any) -> Operator:
     from flash_qla import chunk_gated_delta_rule as operator
 
     return operator
 
 
-def _flashinfer() -> Operator:
+def _flashinfer(_: Any) -> Operator:
     from flashinfer.gdn_prefill import chunk_gated_delta_rule as prefill
 
     def operator(**arguments: Any) -> tuple[Tensor, Tensor]:
         o, state = prefill(**arguments)
         return o[None], state.mT
 
+    operator.bare = prefill  # type: ignore[attr-defined]
     return operator
 
 
@@ -73,7 +66,7 @@ def _flashinfer_arguments(arguments: Arguments) -> Arguments:
     return converted | {"g": converted["g"].exp(), "initial_state": state}
 
 
-def _transformers() -> Operator:
+def _transformers(_: Any) -> Operator:
     from transformers.models.qwen3_next import modeling_qwen3_next
 
     # Its decorator would hand the call to fla.
@@ -114,14 +107,13 @@ CONTENDERS = {
     OURS: Contender(
         OURS,
         OURS,
-        lambda: chunk_gated_delta_rule,
+        lambda case: case.operator,
         needs_gpu=False,
-        has_fused=True,
+        has_all=True,
         server=serving_peers.ours,
         tasks=TASKS,
-        diagonal=lambda case: case.operator,
     ),
-    "fla": Contender("fla", "fla-core", _fla, has_fused=True, diagonal=_fla_diagonal),
+    "fla": Contender("fla", "fla-core", _fla, has_all=True),
     "flashqla": Contender("flash_qla", "flash-qla", _flashqla),
     "flashinfer": Contender(
         "flashinfer",

@@ -15,8 +15,8 @@ import fastweight
 from fastweight.bench.contenders import CONTENDERS, OURS
 from fastweight.bench.measure import Job, Measurement
 from fastweight.bench.runner import Outcome
-from fastweight.bench.serving import ServingCase
 from fastweight.bench.timing import Ceilings
+from fastweight.testing.serving import ServingCase
 
 Row = dict[str, Any]
 
@@ -25,6 +25,8 @@ _SERVING = "serving"
 _COLUMNS = {
     "kernel ms": ("kernel_ms", "{:.4f}"),
     "wall ms": ("wall_ms", "{:.3f}"),
+    "host us": ("host_us", "{:.0f}"),
+    "new length us": ("new_length_us", "{:.0f}"),
     "vs best peer": ("speedup_over_best_peer", "{:.2f}x"),
     "over floor": ("ratio_to_floor", "{:.1f}x"),
     "peak MiB": ("peak_mib", "{:.0f}"),

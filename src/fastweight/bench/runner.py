@@ -16,9 +16,10 @@ from multiprocessing.connection import Connection
 import torch
 
 from fastweight.bench.contenders import CONTENDERS
-from fastweight.bench.diagonal import DiagonalCase
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
-from fastweight.bench.serving import ServingCase
+from fastweight.testing.delta import DeltaCase
+from fastweight.testing.diagonal import DiagonalCase
+from fastweight.testing.serving import ServingCase
 
 Outcome = Measurement | str  # or why there is none
 
@@ -35,22 +36,22 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "needs a GPU"
     if isinstance(job.case, ServingCase):
         return None if job.case.task in contender.tasks else "has no such serving task"
-    if isinstance(job.case, DiagonalCase):
-        return None if contender.diagonal else "has only the delta rule"
     if contender.load is None:
         return "timed on serving only"
     if job.backward and not contender.has_backward:
         return "has no backward"
-    if job.case.fused and not contender.has_fused:
-        return "not timed with fused gates"
-    return None
+    if contender.has_all:
+        return None
+    if not isinstance(job.case, DeltaCase) or job.case.function != "chunk_gated_delta_rule":
+        return "has only the chunked delta rule"
+    return "not timed with fused gates" if job.case.fused else None
 
 
 def _kernel_set(job: Job) -> Hashable:
-    """Jobs that differ in this have other kernels to compile."""
-    if isinstance(job.case, DiagonalCase):
-        return job.case.function
-    return None if isinstance(job.case, ServingCase) else (job.case.key_heads, job.case.value_heads)
+    """Jobs that differ in this have other kernels to compile, and get another process."""
+    if isinstance(job.case, DeltaCase):
+        return job.case.function, job.case.key_heads, job.case.value_heads
+    return job.case.model if isinstance(job.case, DiagonalCase) else None
 
 
 def _work(parent: Connection, jobs: list[Job], device: torch.device) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor, cat
 
-from fastweight.bench.cases import Arguments
-from fastweight.bench.serving import DECODE, serve
+from fastweight.testing.inputs import Arguments
+from fastweight.testing.serving import DECODE, serve
 
 Step = Callable[[Tensor], Tensor]
 Server = Callable[[str, Arguments], Step]

@@ -16,6 +16,7 @@ from fastweight.bench.contenders import CONTENDERS, OURS
 from fastweight.bench.report import markdown_table
 from fastweight.bench.runner import progress
 from fastweight.bench.timing import peak_mib, wall_ms
+from fastweight.testing.delta import DeltaCase
 
 _RULE = "torch_chunk_gated_delta_rule"
 _ROUNDS = 5
@@ -41,7 +42,7 @@ def _switches(module: Any, peers: Sequence[str], device: torch.device) -> dict[s
     if "fla" in peers and device.type == "cuda" and importlib.util.find_spec("fla"):
         load = CONTENDERS["fla"].load
         assert load is not None
-        rules["fla"] = load()
+        rules["fla"] = load(DeltaCase(()))
     if "transformers" in peers:
         rules["transformers"] = inspect.unwrap(getattr(module, _RULE))
 

@@ -37,6 +37,18 @@ def wall_ms(call: Call, device: torch.device, loops: int = 5) -> float:
     return statistics.median(_timed_ms(call, device, repeats) for _ in range(loops))
 
 
+def host_us(calls: Sequence[Call]) -> float:
+    """The median time that the host takes to issue one of them. The GPU's queue never fills."""
+    times = []
+    for count, call in enumerate(calls):
+        if count % 20 == 0:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
 def kernel_ms(call: Call, device: torch.device) -> float:
     """The mean time for which a call keeps a GPU busy: its kernels' and copies' durations."""
     repeats = _repeats(call, device, 50)

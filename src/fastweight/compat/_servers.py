@@ -12,6 +12,7 @@ from fastweight.ops.pool_arguments import (
     check_pool,
     refuse_gradients,
 )
+from fastweight.runtime.buffer import is_tensor
 from fastweight.runtime.checks import check_tensor, fail
 
 _LEAST_THRESHOLD = 20  # from here on, softplus and the identity are equal in fp32
@@ -21,7 +22,7 @@ def refuse_options(**options: object) -> None:
     """Each of these is unsupported unless it is None or False."""
     for name, value in options.items():
         if value is not None and value is not False:
-            got = "a tensor" if isinstance(value, Tensor) else repr(value)
+            got = "a tensor" if is_tensor(value) else repr(value)
             raise fail(name, "its default, as fastweight does not support this option", got)
 
 
@@ -34,7 +35,7 @@ def check_softplus(beta_name: str, beta: float, threshold_name: str, threshold: 
 
 def _shaped(name: str, x: Tensor, axes: str, shape: tuple[int, ...]) -> Tensor:
     """The servers' kernels see only memory, so callers merge axes and add others of size 1."""
-    if not isinstance(x, Tensor):
+    if not is_tensor(x):
         raise fail(name, f"a tensor [{axes}]", type(x).__name__)
     try:
         return x.reshape(shape)
@@ -94,11 +95,11 @@ def packed_decode(
     ):
         expected = f"2 * Hk * {key_dim} + {heads} * {value_dim} channels"
         raise fail("mixed_qkv", expected, mixed_qkv.shape[1])
-    q, k, v = mixed_qkv[:, None].split([keys, keys, heads * value_dim], 2)
+    batch, key_heads = mixed_qkv.shape[0], keys // key_dim
     tokens = (
-        q.unflatten(2, (-1, key_dim)),
-        k.unflatten(2, (-1, key_dim)),
-        v.unflatten(2, (heads, -1)),
+        mixed_qkv[:, :keys].reshape((batch, 1, key_heads, key_dim)),
+        mixed_qkv[:, keys : 2 * keys].reshape((batch, 1, key_heads, key_dim)),
+        mixed_qkv[:, 2 * keys :].reshape((batch, 1, heads, value_dim)),
     )
     p = gated_problem(tokens, gates, scale, normalize)
     refuse_gradients(p, initial_state=pool, out=out)

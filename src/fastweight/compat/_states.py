@@ -19,7 +19,7 @@ def _packed(p: Problem) -> tuple[Problem, Tensor]:
 
 
 def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = None) -> Tensor:
-    """The `[chunks, Hv, K, V]` states that enter each chunk. Chunks restart in each sequence.
+    """The `[chunks, Hv, V, K]` states that enter each chunk. Chunks restart in each sequence.
 
     Without `count`, packed lengths are read on the host. `firsts` has each sequence's first row.
     Rows of no chunk hold anything.
@@ -30,7 +30,7 @@ def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = N
     counts = -(-offsets.diff() // CHUNK)
     count = int(counts.sum()) if count is None else count
     if count == 0 or p.v.shape[1] == 0:
-        return p.v.new_zeros(count, p.v.shape[2], p.k.shape[3], p.v.shape[3])
+        return p.v.new_zeros(count, *p.v.shape[2:], p.k.shape[3])
     firsts = counts.cumsum(0) - counts if firsts is None else firsts[: len(counts)].long()
     rows = torch.arange(count, device=offsets.device)
     owners = (torch.searchsorted(firsts, rows, right=True) - 1).clamp(min=0)

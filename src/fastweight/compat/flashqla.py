@@ -11,7 +11,7 @@ from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.delta.torch_chunk import Chunk, invert_unit_lower
 from fastweight.ops.delta_arguments import checked_problem
-from fastweight.runtime.backends import forced_backend
+from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.checks import check_offsets, check_tensor, fail
 
 __all__ = ["chunk_gated_delta_rule_bwd", "chunk_gated_delta_rule_fwd"]
@@ -75,7 +75,7 @@ def _incoming_states(p: Problem, chunks: _Chunks) -> Tensor:
     padded = Problem(k, k, v, g, beta, p.initial_state, cu_seqlens=chunks.firsts * width)
     positions = torch.arange(count, device=k.device) * width
     states = operator.states_at(padded, positions, chunks.owners)
-    return states.to(p.state_dtype).contiguous().unflatten(0, (chunks.batch, -1))
+    return states.mT.to(p.state_dtype).contiguous().unflatten(0, (chunks.batch, -1))
 
 
 @torch.no_grad()
@@ -139,5 +139,5 @@ def chunk_gated_delta_rule_bwd(
         check_tensor("dht", dht, "N, Hv, K, V", p.state_shape, device=q.device)
     sums = chunks.split(g.to(p.state_dtype))
     gate = chunks.join(sums.diff(dim=1, prepend=torch.zeros_like(sums[:, :1])))
-    d = operator.CHUNKED.gradients(p._replace(g=gate), do.to(p.v.dtype), dht, forced_backend())
+    d = operator.CHUNKED.gradients(p._replace(g=gate), do.to(p.v.dtype), dht, forced_backend(q))
     return d.q, d.k, d.v, d.beta, d.g.to(g.dtype), d.initial_state

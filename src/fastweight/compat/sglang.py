@@ -1,6 +1,5 @@
 """The Gated DeltaNet functions that SGLang 1.0 calls. States are value-first, and slot -1 pads."""
 
-import torch
 from torch import Tensor
 
 from fastweight.compat._servers import check_softplus, gated_problem, packed_decode, refuse_options
@@ -14,8 +13,10 @@ from fastweight.ops import recurrent
 from fastweight.ops.delta_arguments import check_states, checked_problem
 from fastweight.ops.pool_arguments import check_per_sequence, check_pool, refuse_gradients
 from fastweight.ops.serving import update_request
+from fastweight.runtime.buffer import computed
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, may_read
 from fastweight.runtime.places import read_rows, write_rows
+from fastweight.runtime.plan import planned
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -25,13 +26,55 @@ __all__ = [
 ]
 
 
-def _check_mapped_output(out: Tensor | None, places: Tensor | None, p: Problem) -> None:
-    v = p.v
-    check_tensor("out", out, "B, tokens, Hv, V", (1, None, *v.shape[2:]), (v.dtype,), v.device)
-    check_writable("out", out)
-    check_tensor("output_indices", places, "B * T", (v.shape[0] * v.shape[1],), INDICES, v.device)
-    if out is not None and places is not None and may_read(v):
-        check_places("output_indices", places.cpu(), 0, out.shape[1], True)
+@planned
+def _checked_prefill(
+    tokens: tuple[Tensor, ...],
+    *,
+    scale: float | None,
+    normalize: bool,
+    cu_seqlens: Tensor | None,
+    pool: Tensor | None,
+    slots: Tensor | None,
+    writes_back: bool,
+    **optional: Tensor | None,
+) -> Problem:
+    """What metadata can show. The rest of a prefill depends on the lengths' values."""
+    q, k, v, g, beta = tokens
+    p = checked_problem(
+        q, k, v, g, beta, scale, None, normalize, cu_seqlens=cu_seqlens, state_v_first=True
+    )
+    out, track_state, (batch, length, *head), device = (
+        optional["out"],
+        optional["track_state"],
+        v.shape,
+        v.device,
+    )
+    refuse_gradients(p, initial_state=pool, out=out, track_state=track_state)
+    if pool is not None:
+        check_pool("initial_state", pool, p, writes_back)
+        check_per_sequence("initial_state_indices", slots, p)
+    if out is not None or optional["output_indices"] is not None:
+        check_tensor("out", out, "B, tokens, Hv, V", (1, None, *head), (p.v.dtype,), device)
+        check_writable("out", out)
+        check_tensor(
+            "output_indices",
+            optional["output_indices"],
+            "B * T",
+            (batch * length,),
+            INDICES,
+            device,
+        )
+    if track_state is not None or optional["track_chunk_idx"] is not None:
+        check_states("track_state", track_state, "N", (p.sequences,), p.k, p.v, True)
+        check_writable("track_state", track_state)
+        check_per_sequence("track_chunk_idx", optional["track_chunk_idx"], p)
+    for name, axes, sizes in (
+        ("chunk_indices", "chunks, 2", (None, 2)),
+        ("chunk_offsets", "N+1", (p.sequences + 1,)),
+    ):
+        if optional[name] is not None:
+            check_tensor(name, optional[name], axes, sizes, INDICES, device)
+    return p
 
 
 def chunk_gated_delta_rule(
@@ -63,34 +106,31 @@ def chunk_gated_delta_rule(
     `track_state[n]` gets the one that enters chunk `track_chunk_idx[n]`, unrounded.
     """
     refuse_options(head_first=head_first)
-    p = checked_problem(
-        *(q, k, v, g, beta, scale, None, use_qk_l2norm_in_kernel),
+    pool, slots = initial_state, initial_state_indices
+    p = _checked_prefill(
+        (q, k, v, g, beta),
+        scale=scale,
+        normalize=use_qk_l2norm_in_kernel,
         cu_seqlens=cu_seqlens,
-        state_v_first=True,
+        pool=pool,
+        slots=slots,
+        writes_back=inplace_update,
+        out=out,
+        output_indices=output_indices,
+        track_state=track_state,
+        track_chunk_idx=track_chunk_idx,
+        chunk_indices=chunk_indices,
+        chunk_offsets=chunk_offsets,
     )
-    pool, slots, device = initial_state, initial_state_indices, p.v.device
-    refuse_gradients(p, initial_state=pool, out=out, track_state=track_state)
-    if pool is not None:
-        check_pool("initial_state", pool, p, inplace_update)
-        check_per_sequence("initial_state_indices", slots, p)
     check_indices(p, Request(pool=pool, slots=slots, writes_back=bool(inplace_update)))
-    if out is not None or output_indices is not None:
-        _check_mapped_output(out, output_indices, p)
-    if track_state is not None or track_chunk_idx is not None:
-        check_states("track_state", track_state, "N", (p.sequences,), p.k, p.v, True)
-        check_writable("track_state", track_state)
-        check_per_sequence("track_chunk_idx", track_chunk_idx, p)
-    if chunk_indices is not None:
-        check_tensor("chunk_indices", chunk_indices, "chunks, 2", (None, 2), INDICES, device)
-    if chunk_offsets is not None:
-        check_tensor("chunk_offsets", chunk_offsets, "N+1", (p.sequences + 1,), INDICES, device)
+    if out is not None and output_indices is not None and may_read(p.v):
+        check_places("output_indices", output_indices.cpu(), 0, out.shape[1], True)
 
     if pool is not None and slots is not None:
         real = (slots >= 0) & (slots < len(pool))
         p = p._replace(initial_state=read_rows(pool, slots, real))
     o, final = CHUNKED.forward(p, True)
-    states = chunk_states(p, None if chunk_indices is None else len(chunk_indices), chunk_offsets)
-    h = states.mT.to(p.k.dtype, memory_format=torch.contiguous_format).contiguous()
+    h = chunk_states(p, None if chunk_indices is None else len(chunk_indices), chunk_offsets)
     if track_state is not None and track_chunk_idx is not None:
         keep_checkpoints(p, track_chunk_idx.long() * CHUNK, 0, track_state)
     if inplace_update and pool is not None and slots is not None and final is not None:
@@ -103,6 +143,7 @@ def chunk_gated_delta_rule(
     return o if out is None else out, None, h.unflatten(0, (len(o), len(h) // max(len(o), 1)))
 
 
+@planned
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -125,6 +166,7 @@ def fused_recurrent_gated_delta_rule(
     )
 
 
+@planned
 def fused_sigmoid_gating_delta_rule_update(
     A_log: Tensor,
     a: Tensor,
@@ -182,7 +224,7 @@ def fused_sigmoid_gating_delta_rule_update(
     gates = a, b, A_log, dt_bias
     p = gated_problem((q, k, v), gates, scale, use_qk_l2norm_in_kernel, cu_seqlens, is_kda)
     if round_beta_to_input_dtype:
-        p = p._replace(beta=p.beta.sigmoid(), beta_ceiling=None)
+        p = p._replace(beta=computed(Tensor.sigmoid, p.beta), beta_ceiling=None)
     out = p.v.new_empty(p.v.shape)
     request = update_request(
         *(p, initial_state_source, initial_state_indices, not disable_state_update),
@@ -193,6 +235,7 @@ def fused_sigmoid_gating_delta_rule_update(
     return out
 
 
+@planned
 def fused_recurrent_gated_delta_rule_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,

@@ -16,7 +16,9 @@ from fastweight.ops.pool_arguments import (
     check_pool,
     refuse_gradients,
 )
+from fastweight.runtime.buffer import computed, is_tensor, performed
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
+from fastweight.runtime.plan import planned
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -29,11 +31,24 @@ __all__ = [
 def _output_view(buffer: Tensor, v: Tensor) -> Tensor:
     check_tensor("core_attn_out", buffer, "elements", (None,), (v.dtype,), v.device)
     check_writable("core_attn_out", buffer)
-    if len(buffer) < v.numel():
-        raise fail("core_attn_out", f"at least {v.numel()} elements", len(buffer))
-    return buffer[: v.numel()].view(v.shape)
+    if buffer.numel() < v.numel():
+        raise fail("core_attn_out", f"at least {v.numel()} elements", buffer.numel())
+    return buffer[: v.numel()].reshape(v.shape)
 
 
+def _keep_checkpoints(buffer: Tensor, tokens: Tensor, p: Problem) -> None:
+    with torch.no_grad():
+        keep_checkpoints(p, tokens.long(), CHUNK, buffer)
+
+
+def _token_rows(v: Tensor, offsets: Tensor | None) -> Tensor:
+    """For each sequence, T + 1 indices from that of its first token on."""
+    batch, tokens = v.shape[:2]
+    starts = torch.arange(batch, device=v.device) * tokens if offsets is None else offsets[:-1]
+    return starts[:, None] + torch.arange(tokens + 1, device=v.device)
+
+
+@planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -70,9 +85,10 @@ def chunk_gated_delta_rule(
     out = None if core_attn_out is None else _output_view(core_attn_out, p.v)
     o, final_state = CHUNKED.forward(p, bool(output_final_state))
     if checkpoint_state is not None and checkpoint_offsets is not None:
-        with torch.no_grad():
-            keep_checkpoints(p, checkpoint_offsets.long(), CHUNK, checkpoint_state)
-    return o if out is None else out.copy_(o), final_state
+        performed(_keep_checkpoints, checkpoint_state, checkpoint_offsets, p)
+    if out is not None:
+        performed(Tensor.copy_, out, o)
+    return o if out is None else out, final_state
 
 
 def _step(
@@ -85,7 +101,7 @@ def _step(
     (batch, tokens), device = p.v.shape[:2], p.v.device
     out, spare = p.v.new_empty(p.v.shape), p.cu_seqlens is not None
     r = Request(out, pool=pool, slots=slots, first_slot=1, skips_padding=True, spare_tokens=spare)
-    if isinstance(slots, Tensor) and slots.ndim == 2:
+    if is_tensor(slots) and slots.ndim == 2:
         check_tensor("ssm_state_indices", slots, "N, tokens", (p.sequences, None), INDICES, device)
         if resume is not None:
             check_per_sequence("num_accepted_tokens", resume, p)
@@ -102,19 +118,18 @@ def _step(
         serve(p, r)
         return out, pool
 
-    starts = (
-        p.cu_seqlens[:-1]
-        if p.cu_seqlens is not None
-        else torch.arange(batch, device=device) * tokens
+    shape = p.sequences, tokens + 1
+    rows = computed(
+        _token_rows, p.v, p.cu_seqlens, like=lambda: out.new_empty(shape, dtype=torch.long)
     )
     if slots is None:  # a sequence's state is then the one at the index of its first token
-        r = r._replace(slots=starts, first_slot=0)
-    states = pool.new_zeros(batch * tokens, *pool.shape[1:])
-    rows = starts[:, None] + torch.arange(tokens, device=device)
-    serve(p, r._replace(snapshots=states[:, None], rows=rows))
+        r = r._replace(slots=rows[:, 0], first_slot=0)
+    states = pool.new_full((batch * tokens, *pool.shape[1:]), 0)
+    serve(p, r._replace(snapshots=states[:, None], rows=rows[:, :tokens]))
     return out, states
 
 
+@planned
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -148,6 +163,7 @@ def fused_recurrent_gated_delta_rule(
     )
 
 
+@planned
 def fused_sigmoid_gating_delta_rule_update(
     A_log: Tensor,
     a: Tensor,
@@ -184,6 +200,7 @@ def fused_sigmoid_gating_delta_rule_update(
     )
 
 
+@planned
 def fused_recurrent_gated_delta_rule_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,

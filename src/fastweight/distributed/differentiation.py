@@ -12,7 +12,7 @@ from torch import Tensor
 from fastweight.distributed.chain import leaving_gradients
 from fastweight.distributed.passes import Passes
 from fastweight.distributed.shard import Shard
-from fastweight.runtime.backends import forced_backend
+from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.sharding import has_shards, on_local_shards
 
 
@@ -44,7 +44,7 @@ class _AcrossRanks(torch.autograd.Function):
         p = type(bare)(*inputs, *bare[len(inputs) :])
         with torch.autocast(p.v.device.type, enabled=False):
             done = passes.forward(p, shard, _held_starts(passes, p, shard, given))
-        ctx.call = passes, shard, bare, want_final, forced_backend(), len(inputs)
+        ctx.call = passes, shard, bare, want_final, forced_backend(p.v), len(inputs)
         ctx.save_for_backward(*inputs, given, done.entering, done.transitions, *done.kept)
         final = done.finals.new_empty(0)
         if want_final:

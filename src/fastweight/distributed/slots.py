@@ -14,7 +14,7 @@ from fastweight.distributed.chain import entering_states
 from fastweight.distributed.passes import Forward, Passes
 from fastweight.distributed.shard import Part, Shard
 from fastweight.engines.diagonal import operator
-from fastweight.runtime.backends import forced_backend
+from fastweight.runtime.buffer import forced_backend
 
 
 class _Slots(Passes):
@@ -43,7 +43,7 @@ class _Slots(Passes):
         transition = shard.by_row(decay, shard.enters & shard.leaves)
         entering, transitions = entering_states(transition, addend, shard.group)
         p = self.starting(p, entering.where(shard.enters, starts))
-        out, keys, values, *kept = self.engine.forward_operator(*p, True, forced_backend())
+        out, keys, values, *kept = self.engine.forward_op(p, True, forced_backend(p.v))
         return Forward(out, self.joined((keys, values)), entering, transitions, (*kept,))
 
     def d_entering(

@@ -4,14 +4,14 @@ from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
 from fastweight.runtime.autocast import autocast_operands
+from fastweight.runtime.buffer import is_tensor, wanted_invariance
 from fastweight.runtime.checks import check_packing, check_scale, check_tensor, fail
 from fastweight.runtime.constants import MAX_ROW_STRIDE, MAX_TOKENS
-from fastweight.runtime.invariance import wanted_invariance
 
 
 def has_channels(x: object) -> bool:
     """Whether a gate or beta has one number per channel."""
-    return isinstance(x, Tensor) and x.ndim == 4
+    return is_tensor(x) and x.ndim == 4
 
 
 def check_states(
@@ -85,7 +85,7 @@ def checked_problem(
     else:
         check_tensor("g", g, "B, T, Hv", (batch, tokens, heads), device=device)
     if recurrent and beta is None:
-        beta = v.new_ones(()).expand(batch, tokens, heads)
+        beta = v.new_full((1, 1, 1), 1).expand(batch, tokens, heads)
     if recurrent and has_channels(beta):
         check_tensor("beta", beta, "B, T, Hv, V", v.shape, device=device)
     else:
@@ -110,6 +110,18 @@ def checked_problem(
     beta_ceiling = (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else None
 
     return Problem(
-        *(q, k, v, g, beta, initial_state, A_log, dt_bias, cu_seqlens, scale),
-        *(bool(use_qk_l2norm_in_kernel), beta_ceiling, bool(state_v_first), wanted_invariance()),
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        initial_state=initial_state,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        normalize=bool(use_qk_l2norm_in_kernel),
+        beta_ceiling=beta_ceiling,
+        state_v_first=bool(state_v_first),
+        batch_invariant=wanted_invariance(q),
     )

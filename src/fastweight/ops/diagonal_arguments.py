@@ -11,9 +11,9 @@ from torch import Tensor
 from fastweight.engines.diagonal.problem import Problem
 from fastweight.engines.diagonal.slots import SlotProblem
 from fastweight.runtime.autocast import autocast_operands
+from fastweight.runtime.buffer import is_tensor, wanted_invariance
 from fastweight.runtime.checks import check_packing, check_scale, check_tensor, fail
 from fastweight.runtime.constants import MAX_ROW_STRIDE, MAX_TOKENS
-from fastweight.runtime.invariance import wanted_invariance
 
 StatePair = tuple[Tensor | None, Tensor | None]
 
@@ -66,10 +66,10 @@ def _check_state(
         check_tensor(name, state, f"N, H, {axes[0]}, {axes[1]}", sizes, device=rows.device)
 
 
-def _settings(options: Options) -> tuple[Any, ...]:
+def _settings(q: Tensor, options: Options) -> tuple[Any, ...]:
     check_scale(options.scale)
     flags = bool(options.reverse), bool(options.state_v_first), options.recurrent
-    return options.cu_seqlens, options.scale, *flags, wanted_invariance()
+    return options.cu_seqlens, options.scale, *flags, wanted_invariance(q)
 
 
 def checked_problem(
@@ -86,7 +86,7 @@ def checked_problem(
     check_tensor(names[1], g, "B, T, H, K", k.shape, device=q.device)
     assert g is not None
     _check_state("initial_state", initial_state, "KV", k, v, options)
-    return Problem(q, k, v, g, initial_state, None, *_settings(options))
+    return Problem(q, k, v, g, initial_state, None, *_settings(q, options))
 
 
 def with_bonus(p: Problem, u: Tensor) -> Problem:
@@ -117,10 +117,10 @@ def checked_slot_problem(
         raise fail("initial_state", "a pair (Sk, Sv) or None", f"{len(states)} items")
     _check_state("initial_state[0]", states[0], "KM", k, s, options)
     _check_state("initial_state[1]", states[1], "MV", s, v, options)
-    if isinstance(checkpoint_level, Tensor) or checkpoint_level not in (0, 1, 2):
+    if is_tensor(checkpoint_level) or checkpoint_level not in (0, 1, 2):
         raise fail("checkpoint_level", "0, 1 or 2", repr(checkpoint_level))
 
     tensors: tuple[Any, ...] = q, k, v, s, g, *states
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    fields: list[Any] = [*tensors, *_settings(options), int(checkpoint_level) if trains else 2]
+    fields: list[Any] = [*tensors, *_settings(q, options), int(checkpoint_level) if trains else 2]
     return SlotProblem(*fields)

@@ -4,8 +4,10 @@ from torch import Tensor
 
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.ops.delta_arguments import checked_problem
+from fastweight.runtime.plan import planned
 
 
+@planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,

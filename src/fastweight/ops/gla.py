@@ -5,8 +5,10 @@ from torch import Tensor
 from fastweight.engines.diagonal.operator import DIAGONAL
 from fastweight.ops.diagonal_arguments import Options, checked_problem
 from fastweight.runtime.checks import fail
+from fastweight.runtime.plan import planned
 
 
+@planned
 def chunk_gla(
     q: Tensor,
     k: Tensor,
@@ -47,6 +49,7 @@ def chunk_gla(
     return DIAGONAL.forward(problem, bool(output_final_state))
 
 
+@planned
 def fused_recurrent_gla(
     q: Tensor,
     k: Tensor,

@@ -4,8 +4,10 @@ from torch import Tensor
 
 from fastweight.engines.diagonal.operator import SLOTS
 from fastweight.ops.diagonal_arguments import Options, StatePair, checked_slot_problem
+from fastweight.runtime.plan import planned
 
 
+@planned
 def chunk_gsa(
     q: Tensor,
     k: Tensor,
@@ -47,6 +49,7 @@ def chunk_gsa(
     return o, (keys, values)
 
 
+@planned
 def fused_recurrent_gsa(
     q: Tensor,
     k: Tensor,

@@ -5,13 +5,15 @@ from torch import Tensor
 
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.ops.delta_arguments import check_states
+from fastweight.runtime.buffer import is_tensor
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
 
 
 def refuse_gradients(p: Problem, **others: Tensor | None) -> None:
+    """`others` are more tensors by their names. None hides a field of the problem."""
     if torch.is_grad_enabled():
-        for name, x in (*zip(Gradients._fields, p, strict=False), *others.items()):
-            if isinstance(x, Tensor) and x.requires_grad:
+        for name, x in {**dict(zip(Gradients._fields, p, strict=False)), **others}.items():
+            if is_tensor(x) and x.requires_grad:
                 expected = "no gradient: serving is inference only, so use torch.no_grad()"
                 raise fail(name, expected, "a tensor that requires grad")
 

@@ -4,8 +4,10 @@ from torch import Tensor
 
 from fastweight.engines.step.operator import RECURRENT
 from fastweight.ops.delta_arguments import checked_problem
+from fastweight.runtime.plan import planned
 
 
+@planned
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -44,6 +46,7 @@ def fused_recurrent_gated_delta_rule(
     return RECURRENT.forward(problem, bool(output_final_state))
 
 
+@planned
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,

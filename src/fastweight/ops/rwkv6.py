@@ -4,8 +4,10 @@ from torch import Tensor
 
 from fastweight.engines.diagonal.operator import DIAGONAL
 from fastweight.ops.diagonal_arguments import Options, checked_problem, with_bonus
+from fastweight.runtime.plan import planned
 
 
+@planned
 def chunk_rwkv6(
     r: Tensor,
     k: Tensor,
@@ -32,6 +34,7 @@ def chunk_rwkv6(
     return DIAGONAL.forward(with_bonus(problem, u), bool(output_final_state))
 
 
+@planned
 def fused_recurrent_rwkv6(
     r: Tensor,
     k: Tensor,

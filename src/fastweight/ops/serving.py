@@ -16,6 +16,7 @@ from fastweight.ops.pool_arguments import (
     tree_length,
 )
 from fastweight.runtime.checks import fail
+from fastweight.runtime.plan import planned
 
 
 def _check_source(p: Problem, pool: Tensor | None, slots: Tensor | None, written: bool) -> None:
@@ -51,6 +52,7 @@ def update_request(
     )
 
 
+@planned
 def fused_recurrent_gated_delta_rule_update(
     q: Tensor,
     k: Tensor,
@@ -128,6 +130,7 @@ def fused_recurrent_gated_delta_rule_update(
     return p.v.new_empty(0) if out is None else out
 
 
+@planned
 def verify_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -178,6 +181,7 @@ def verify_gated_delta_rule(
     return out
 
 
+@planned
 def commit_gated_delta_rule(
     k: Tensor,
     v: Tensor,
@@ -217,7 +221,7 @@ def commit_gated_delta_rule(
         first_name="k",
     )
     pool, slots, parents = initial_state_source, initial_state_indices, retrieve_parent_token
-    refuse_gradients(p._replace(q=p.k.detach()), initial_state_source=pool)
+    refuse_gradients(p, q=None, initial_state_source=pool)
     _check_source(p, pool, slots, True)
     check_per_sequence("accepted_token", accepted_token, p)
     request = Request(pool=pool, slots=slots, parents=parents, accepted=accepted_token)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastweight.runtime.buffer import is_tensor
+
 _CAST = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -12,4 +14,4 @@ def autocast_operands(*operands: Tensor) -> tuple[Tensor, ...]:
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return operands
     dtype = torch.get_autocast_dtype(kind)
-    return tuple(x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CAST else x for x in operands)
+    return tuple(x.to(dtype) if is_tensor(x) and x.dtype in _CAST else x for x in operands)

@@ -1,67 +1,38 @@
-"""Which back end serves a call."""
+"""Which back end serves a call: the first that takes it, and whose kernels compile."""
 
 import functools
+import importlib
 import importlib.util
-import os
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from fastweight.runtime.checks import checks_values
+from fastweight.runtime.compile import CompileError
 from fastweight.runtime.device import interpreting, target_of
+from fastweight.runtime.plan import Plan
 
-BACKENDS = ("auto", "torch", "triton", "hopper")
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MIN_TRITON = (3, 6)
-_NOTHING = nullcontext()
-
-# Process-wide, like torch's own back-end switches: autograd recomputes on other threads.
-_forced: str | None = None
-_hopper_compiles = True
+_TITLES = {"hopper": "not using its Hopper", "triton": "using its slower PyTorch"}
 
 
-class CompileError(RuntimeError):
-    """The installed Triton could not build a kernel, or built it wrongly."""
-
-    @classmethod
-    def of(cls, what: str, cause: BaseException) -> "CompileError":
-        while cause.__cause__:
-            cause = cause.__cause__
-        last_line = str(cause).strip().rpartition("\n")[2]
-        return cls(f"{type(cause).__name__} in {what}: {last_line}")
+class Declined(Exception):
+    """A back end has no kernels for a call. Its text may have `{}` for the name that was forced."""
 
 
-def _known(name: str, source: str) -> str:
-    if name not in BACKENDS:
-        raise ValueError(f"{source}: expected one of {', '.join(BACKENDS)}, got {name!r}")
-    return name
+def require_width(q: Tensor, most: int) -> None:
+    if q.shape[-1] > most:
+        expected = f"a head size K of at most {most}, got {q.shape[-1]}"
+        raise Declined(f"q: on the {{}} back end, expected {expected}")
 
 
-@contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Force the back end "torch", "triton" or "hopper", or restore the choice with "auto".
-
-    It holds for the whole process and overrides `FASTWEIGHT_BACKEND`. A backward pass uses the
-    setting that its forward pass had. A forced back end that cannot serve a call raises ValueError.
-    """
-    global _forced
-    previous, _forced = _forced, _known(name, "name")
-    try:
-        yield
-    finally:
-        _forced = previous
-
-
-def forced_backend() -> str | None:
-    """The name given to the innermost `use_backend`, if any."""
-    return _forced
-
-
-def requested_backend(forced: str | None) -> str:
-    """The forced name, or else the environment's, or else "auto"."""
-    return forced or _known(os.environ.get("FASTWEIGHT_BACKEND") or "auto", "FASTWEIGHT_BACKEND")
+@functools.cache
+def warn_once(backend: str, reason: str) -> None:
+    warnings.warn(f"fastweight is {_TITLES[backend]} back end: {reason}", stacklevel=1)
 
 
 @functools.cache
@@ -70,8 +41,10 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return f"expected tensors on a GPU, got {device}"
     if importlib.util.find_spec("triton") is None:
         return "expected Triton to be installed, got no such module"
-    import triton
-
+    try:
+        import triton
+    except Exception as error:
+        return f"expected Triton to import, got {CompileError.of('triton', error)}"
     if tuple(map(int, triton.__version__.split(".")[:2])) < _MIN_TRITON:
         return f"expected Triton 3.6 or later, got {triton.__version__}"
     if device.type == "cuda" and torch.version.hip is None:
@@ -81,51 +54,77 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def fall_back(error: CompileError, backend: str, forced: str | None) -> str | None:
-    """What to force for another try, after `backend` failed to compile and so wrote nothing.
-
-    Gluon is experimental, and a later Triton may reject the Hopper kernels. Later calls avoid them.
-    """
-    global _hopper_compiles
-    if backend == "hopper":
-        _hopper_compiles = False
-        warnings.warn(f"fastweight is not using its Hopper back end: {error}", stacklevel=1)
-        return forced
-    if requested_backend(forced) != "auto":
-        raise error
-    warnings.warn(f"fastweight is using its slower PyTorch back end: {error}", stacklevel=1)
-    return "torch"
-
-
-def choose_backend(forced: str | None, q: torch.Tensor, max_key_dim: int, fits_hopper: bool) -> str:
-    """The first of "hopper", "triton" and "torch" that can serve `q`, unless one is forced.
-
-    "hopper" leaves to "triton" the layers that the engine has no Hopper kernels for.
-    """
-    name = requested_backend(forced)
-    if name == "torch" or (name == "auto" and not q.is_cuda):
-        return "torch"
-    obstacle = _triton_obstacle(q.device)
-    if obstacle and name == "auto":
-        warnings.warn(f"fastweight is using its slower PyTorch back end: {obstacle}", stacklevel=1)
-    if q.dtype not in _TRITON_DTYPES:
-        obstacle = f"expected bfloat16, float16 or float32, got {q.dtype}"
-    elif q.shape[-1] > max_key_dim:
-        obstacle = f"expected a head size K of at most {max_key_dim}, got {q.shape[-1]}"
-    elif obstacle is None and name == "hopper" and target_of(q.device).arch != 90:
-        obstacle = f"expected a GPU of architecture 90, got {target_of(q.device).arch}"
+def kernel_backends(requested: str, x: Tensor) -> tuple[str, ...]:
+    """Those to try, in order, for a call whose first tensor is x."""
+    if requested == "torch" or (requested == "auto" and x.device.type != "cuda"):
+        return ()
+    if (obstacle := _triton_obstacle(x.device)) and requested == "auto":
+        warn_once("triton", obstacle)
+    if x.dtype not in _TRITON_DTYPES:
+        obstacle = f"expected bfloat16, float16 or float32, got {x.dtype}"
     if obstacle is None:
-        on_hopper = name != "triton" and target_of(q.device).arch == 90
-        return "hopper" if on_hopper and fits_hopper and _hopper_compiles else "triton"
-    if name == "auto":
-        return "torch"
-    raise ValueError(f"q: on the {name} back end, {obstacle}")
+        arch = target_of(x.device).arch
+        if requested != "hopper" or arch == 90:
+            return ("hopper", "triton") if arch == 90 and requested != "triton" else ("triton",)
+        obstacle = f"expected a GPU of architecture 90, got {arch}"
+    if requested == "auto":
+        return ()
+    raise ValueError(f"q: on the {requested} back end, {obstacle}")
 
 
-def working_context(backend: str, device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, and autocast must not reach the PyTorch back end."""
-    if backend == "torch":
-        return torch.autocast(device.type, enabled=False)
-    if device.index is None or device.index == torch._C._cuda_getDevice():
-        return _NOTHING
-    return torch.cuda.device(device)
+@functools.cache
+def _module(name: str) -> Any:
+    """A back end with kernels, imported on first use, or why it cannot be."""
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # a later Triton changed a name or a signature
+        return CompileError.of(name, error)
+
+
+def in_pytorch(job: Callable[..., Any], p: Any, *others: Any, like: Any) -> Any:
+    """Plan `job` on tensors, out of autocast's reach."""
+
+    def run(p: Any, *others: Any) -> Any:
+        with torch.autocast(p[0].device.type, enabled=False):
+            return job(p, *others)
+
+    p[0].plan.backend = "torch"
+    return p[0].plan.compute(run, p, *others, like=like)
+
+
+class Engine:
+    """The back ends of some operators. Each is a module with a function for each *job*.
+
+    The PyTorch one takes a problem of tensors. Those with kernels, which are given by name, take a
+    plan and a problem of buffers, and may raise `Declined`. `check_values` gets the job's tensors
+    first, wherever values are checked.
+    """
+
+    def __init__(self, check_values: Callable[..., None], torch: Any, **modules: str) -> None:
+        self._check_values, self._torch, self._modules = check_values, torch, modules
+
+    def serve(self, job: str, outputs: Callable[..., Any], p: Any, *arguments: Any) -> Any:
+        """Plan a job. The last argument may force a back end, and `outputs` takes the others."""
+        *others, forced = arguments
+        plan: Plan = p[0].plan
+        if checks_values(p[0], plan.settings.check_variable):
+            plan.compute(self._check_values, p, *others)
+        if getattr(p, "batch_invariant", False) is None and plan.settings.default_invariance():
+            p = p._replace(batch_invariant=True)
+        requested = forced or plan.settings.default_backend()
+        for backend in kernel_backends(requested, p[0]):
+            try:
+                if backend in self._modules:
+                    if isinstance(module := _module(self._modules[backend]), CompileError):
+                        raise CompileError(*module.args)
+                    results = plan.attempt(getattr(module, job), p, *others)
+                    plan.backend = backend
+                    return results
+            except Declined as reason:
+                if backend == "triton" and requested != "auto":  # "hopper" may hand a call on
+                    raise ValueError(str(reason).format(requested)) from None
+            except CompileError as error:
+                if requested != "auto":
+                    raise
+                warn_once(backend, str(error))
+        return in_pytorch(getattr(self._torch, job), p, *others, like=outputs(p, *others))

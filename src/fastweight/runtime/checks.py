@@ -2,10 +2,14 @@
 
 import os
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from fastweight.runtime.buffer import is_tensor
+from fastweight.runtime.unstable import in_forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -16,9 +20,12 @@ def fail(name: str, expected: str, got: object) -> ValueError:
 
 
 def _matches(shape: torch.Size, sizes: tuple[int | None, ...]) -> bool:
-    return len(shape) == len(sizes) and all(
-        size is None or size == actual for size, actual in zip(sizes, shape, strict=True)
-    )
+    if len(shape) != len(sizes):
+        return False
+    for axis, size in enumerate(sizes):  # noqa: SIM110 (a generator takes twice as long)
+        if size is not None and size != shape[axis]:
+            return False
+    return True
 
 
 def check_tensor(
@@ -30,7 +37,7 @@ def check_tensor(
     device: torch.device | None = None,
 ) -> None:
     """`x` must be a tensor with these sizes, where None is any. `axes` names them."""
-    if not isinstance(x, Tensor):
+    if not is_tensor(x):
         raise fail(name, f"a tensor [{axes}]", type(x).__name__)
     shape = x.shape
     if not _matches(shape, sizes):
@@ -44,7 +51,7 @@ def check_tensor(
     if device is not None and x.device != device:
         raise fail(name, f"device {device}", x.device)
     # A custom operator would drop a tangent silently.
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+    if in_forward_ad() and forward_ad.unpack_dual(x).tangent is not None:
         raise fail(name, "a plain tensor (forward-mode AD is not supported)", "a dual tensor")
 
 
@@ -72,13 +79,21 @@ def check_packing(cu_seqlens: Tensor | None, batch: int, device: torch.device) -
     return cu_seqlens.shape[0] - 1
 
 
+def checks_values(x: Tensor, variable: str | None) -> bool:
+    """Where that costs no synchronisation, or if the `variable` FASTWEIGHT_CHECK asks for it."""
+    return x.device.type == "cpu" or variable == "1"
+
+
 def may_read(x: Tensor) -> bool:
-    """Whether values are checked: where that costs no synchronisation, or on request."""
-    if x.is_cpu:
-        return True
-    if os.environ.get("FASTWEIGHT_CHECK") != "1":
+    """Whether values are checked now. Reading them would abort the capture of a graph."""
+    if not checks_values(x, os.environ.get("FASTWEIGHT_CHECK")):
         return False
-    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())  # which it would abort
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_packed(p: Any, *_: Any) -> None:
+    """The values of a problem's offsets."""
+    check_offsets(p.cu_seqlens, p.v.shape[1])
 
 
 def check_offsets(cu_seqlens: Tensor | None, tokens: int, spare_tokens: bool = False) -> None:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from fastweight.runtime.unstable import shared_memory_limit
+
 _SPARE_BYTES = 4096  # of shared memory, for barriers, vectors and reductions
 
 
@@ -42,12 +44,10 @@ def target_of(device: torch.device) -> Target:
     """The target for tensors on `device`. The interpreter runs what an H100 would."""
     if device.type != "cuda":
         return TARGETS["sm_90"]
-    from triton.runtime import driver
-
-    with torch.cuda.device(device):
-        target = driver.active.get_current_target()
-    shared_memory = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    return Target(target.backend, target.arch, shared_memory)
+    facts, shared_memory = torch.cuda.get_device_properties(device), shared_memory_limit(device)
+    if torch.version.hip is not None:
+        return Target("hip", facts.gcnArchName.partition(":")[0], shared_memory)
+    return Target("cuda", 10 * facts.major + facts.minor, shared_memory)
 
 
 @functools.cache

@@ -9,11 +9,10 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastweight.runtime.backends import CompileError
+from fastweight.runtime import unstable
 
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([\w.]+) ?(.*?) ?;")
 _COPIES = {"MOV", "CS2R", "LDL"}
@@ -154,7 +153,7 @@ def _clobbered_operands(code: _Code) -> Iterator[int]:
                     yield address
 
 
-def miscompiled_products(sass: str) -> list[str]:
+def miscompiled_in(sass: str) -> list[str]:
     """Their addresses in the output of `cuobjdump -sass`."""
     if "HGMMA" not in sass:
         return []
@@ -162,28 +161,19 @@ def miscompiled_products(sass: str) -> list[str]:
     return sorted({hex(x) for x in (*_broken_descriptors(code), *_clobbered_operands(code))})
 
 
-def dump(compiled: Any, option: str) -> str:
-    """What Triton's `cuobjdump` says of a kernel."""
-    from triton import knobs
-
+def dump(cubin: bytes, option: str) -> str:
+    """What `cuobjdump` says of a kernel's binary."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel").write_bytes(compiled.asm["cubin"])
-        command = [knobs.nvidia.cuobjdump.path, option, Path(folder, "kernel")]
+        Path(folder, "kernel").write_bytes(cubin)
+        command = [str(unstable.cuobjdump()), option, str(Path(folder, "kernel"))]
         return subprocess.check_output(command, text=True)
 
 
-def _refuse(compiled: Any) -> None:
-    from triton.runtime.cache import get_cache_manager
-
-    cache = get_cache_manager(compiled.hash)
-    if not (path := cache.get_file(_VERDICT)):
-        path = cache.put(json.dumps(miscompiled_products(dump(compiled, "-sass"))), _VERDICT)
-    if addresses := json.loads(Path(path).read_text(encoding="utf-8")):
-        raise CompileError(f"ptxas miscompiled {compiled.name}, at {', '.join(addresses)}")
-
-
-def refuse_miscompiled(kernels: list[Any]) -> None:
-    """Raise CompileError if any of these compiled kernels has such a product."""
-    on_hopper = (x for x in kernels if x.metadata.target.arch == 90)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(_refuse, [x for x in on_hopper if "wgmma" in x.asm.get("ptx", "wgmma")]))
+def miscompiled_wgmmas(compiled: Any) -> list[str]:
+    """Their addresses in a compiled kernel. Finding them needs Triton's `cuobjdump`."""
+    if (cubin := unstable.wgmma_cubin(compiled)) is None or unstable.cuobjdump() is None:
+        return []
+    verdict = unstable.cached_beside(
+        compiled, _VERDICT, lambda: json.dumps(miscompiled_in(dump(cubin, "-sass")))
+    )
+    return json.loads(verdict)

@@ -1,12 +1,12 @@
 """The gate and beta of a gated delta rule: loading them, their activations and those gradients."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from fastweight.tiles.scalars import Scalars, load_scalars
+from fastweight.tiles.scalars import Scalars, load_scalars, scalars
 from fastweight.tiles.sequences import Span
 
 
@@ -17,6 +17,13 @@ class Gates(NamedTuple):
     beta: Scalars
     A_log: torch.Tensor | None
     dt_bias: torch.Tensor | None
+
+
+def gates_of(p: Any) -> Gates:
+    """Those of a delta rule's problem."""
+    A_log = None if p.A_log is None else p.A_log.contiguous()
+    dt_bias = None if p.dt_bias is None else p.dt_bias.contiguous()
+    return Gates(scalars(p.g), scalars(p.beta), A_log, dt_bias)
 
 
 @triton.jit

@@ -1,14 +1,15 @@
 """Tables of states and of indices into them, with any strides, as kernel arguments."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from fastweight.runtime.metadata import ALIGNMENT, Metadata
+from fastweight.runtime.buffer import ALIGNMENT
 from fastweight.tiles.integers import hide, reveal
+from fastweight.tiles.strided import constant
 
 
 class Pool(NamedTuple):
@@ -37,9 +38,11 @@ class Indices(NamedTuple):
     column: int
 
 
-def pool_fields(x: Metadata, v_first: bool) -> tuple[Any, ...]:
-    """The fields of a `Pool` after its data, which may lack the axis of steps."""
-    shape, strides = x.shape, x.strides
+def pool_of(x: torch.Tensor | None, v_first: bool) -> Pool | None:
+    """`x` may lack the axis of steps."""
+    if x is None:
+        return None
+    shape, strides = tuple(x.shape), x.stride()
     if len(shape) == 4:
         shape, strides = (shape[0], 1, *shape[1:]), (strides[0], 0, *strides[1:])
     # An axis of size 1, or any of an empty tensor, may carry a meaningless stride.
@@ -48,13 +51,14 @@ def pool_fields(x: Metadata, v_first: bool) -> tuple[Any, ...]:
     unit = math.gcd(ALIGNMENT // x.dtype.itemsize, shape[3] * shape[4], *outer)
     constants = unit, *(strides[:2:-1] if v_first else strides[3:])
     sizes = shape[0], shape[1], *(stride // unit for stride in outer)
-    return *map(hide, sizes), *map(tl.constexpr, constants)
+    return Pool._make([x, *map(hide, sizes), *map(constant, constants)])
 
 
-def index_fields(x: Metadata) -> tuple[int, int, int]:
-    """The fields of an `Indices` after its data."""
-    columns, stride = (x.shape[1], x.strides[1]) if len(x.shape) == 2 else (1, 0)
-    return hide(columns), hide(x.strides[0]), hide(stride)
+def indices_of(x: torch.Tensor | None) -> Indices | None:
+    if x is None:
+        return None
+    columns, stride = (x.shape[1], x.stride()[1]) if x.ndim == 2 else (1, 0)
+    return Indices(x, hide(columns), hide(x.stride()[0]), hide(stride))
 
 
 @triton.jit

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from fastweight.runtime.metadata import Metadata
 from fastweight.tiles.integers import hide, reveal
 from fastweight.tiles.sequences import Span
+from fastweight.tiles.strided import is_readable
 
 
 class Scalars(NamedTuple):
@@ -20,9 +20,11 @@ class Scalars(NamedTuple):
     head: int
 
 
-def scalar_strides(x: Metadata) -> tuple[int, ...]:
-    """The fields of a `Scalars` after its data."""
-    return tuple(map(hide, x.strides))
+def scalars(x: torch.Tensor) -> Scalars:
+    """With a fourth axis of channels, it addresses the first of them."""
+    x = x if x.ndim == 3 or is_readable(x) else x.contiguous()
+    strides = x.stride()
+    return Scalars(x, hide(strides[0]), hide(strides[1]), hide(strides[2]))
 
 
 @triton.jit

@@ -6,7 +6,7 @@ prefix sum and leaves at most one slot per sequence empty. Offsets are clamped i
 that bad ones give wrong results but no stray access.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -33,9 +33,10 @@ class Span(NamedTuple):
     slot: tl.tensor
 
 
-def sequence_numbers(number: int, tokens: int, slots: int) -> tuple[int, int, int]:
-    """The fields of a `Sequences` after its offsets."""
-    return hide(number), hide(tokens), hide(slots)
+def sequences_of(p: Any, slots: int) -> Sequences:
+    """Those of a problem, whose workspaces have room for so many chunks."""
+    offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
+    return Sequences(offsets, hide(p.sequences), hide(p.v.shape[1]), hide(slots))
 
 
 @triton.jit

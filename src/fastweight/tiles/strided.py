@@ -2,14 +2,14 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from fastweight.runtime.buffer import ALIGNMENT
 from fastweight.runtime.constants import MAX_ROW_STRIDE
-from fastweight.runtime.metadata import ALIGNMENT, Metadata
 from fastweight.tiles.integers import hide, reveal
 
 STATE_ROWS = 2  # the row axis of `[sequence, head, row, width]`
@@ -28,53 +28,54 @@ class Strided(NamedTuple):
     unit: tl.constexpr
 
 
-Strides = tuple[int, int, int, tl.constexpr]  # the fields of a `Strided` after its data
+Sizes = tuple[int, ...]
+constant = functools.cache(tl.constexpr)
 
 
-class Layout(NamedTuple):
-    strides: Strides
-    unit: int
-    fits_copy_engine: bool  # whether a tensor descriptor can address it
+def _is_readable(shape: Sizes, strides: Sizes, row_axis: int) -> bool:
+    if shape[-1] > 1 and strides[-1] != 1:
+        return 0 in shape
+    return shape[row_axis] <= 1 or strides[row_axis] <= MAX_ROW_STRIDE or 0 in shape
 
 
-def is_readable(x: Metadata, row_axis: int = 1) -> bool:
-    """Whether kernels can read a tensor where it lies. Otherwise it must be made contiguous."""
-    if len(x.shape) == 3 or 0 in x.shape:  # `Scalars` take any strides
-        return True
-    if x.shape[-1] > 1 and x.strides[-1] != 1:
-        return False
-    return len(x.shape) == 1 or x.shape[row_axis] == 1 or x.strides[row_axis] <= MAX_ROW_STRIDE
-
-
-def layout_of(x: Metadata, row_axis: int = 1) -> Layout:
-    """The layout of a readable `[batch, row, head, width]`, or with `STATE_ROWS` of a state."""
-    width = x.shape[3]
-    # An axis of size 1, or any of an empty tensor, may carry a meaningless stride. That must not
-    # cost a recompile.
-    batch, row, head = (
-        x.strides[axis] if x.shape[axis] > 1 and 0 not in x.shape else max(x.strides[axis], width)
-        for axis in (0, row_axis, 3 - row_axis)
-    )
-    unit = math.gcd(ALIGNMENT // x.dtype.itemsize, width, batch, row, head)
-    if x.shape[row_axis] == 1:
-        row = width
-    strides = hide(batch // unit), hide(row // unit), hide(head // unit), tl.constexpr(unit)
-    vectors = x.aligned and unit * x.dtype.itemsize == ALIGNMENT
-    return Layout(strides, unit, vectors and row >= width)
+def is_readable(x: torch.Tensor) -> bool:
+    """Whether kernels can read a tensor's rows where they lie."""
+    return _is_readable(x.shape, x.stride(), 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _strides_of(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, row_axis: int
-) -> Strides | None:
-    x = Metadata(shape, strides, dtype, True)
-    return layout_of(x, row_axis).strides if is_readable(x, row_axis) else None
+def _fields(shape: Sizes, strides: Sizes, dtype: torch.dtype, row_axis: int) -> Any:
+    if not _is_readable(shape, strides, row_axis):
+        return None
+    # An axis of size 1, or any of an empty tensor, may carry a meaningless stride. That must not
+    # cost a recompile.
+    width, empty = shape[3], 0 in shape
+    batch, row, head = [
+        max(strides[axis], width) if empty or shape[axis] == 1 else strides[axis]
+        for axis in (0, row_axis, 3 - row_axis)
+    ]
+    unit = math.gcd(ALIGNMENT // dtype.itemsize, width, batch, row, head)
+    if shape[row_axis] == 1:
+        row = width
+    return hide(batch // unit), hide(row // unit), hide(head // unit), constant(unit)
 
 
-def as_strided(x: torch.Tensor, row_axis: int = 1) -> Strided:
-    """`x` where it lies or, if kernels cannot read it there, a contiguous copy."""
-    strides = _strides_of(x.shape, x.stride(), x.dtype, row_axis)
-    return as_strided(x.contiguous(), row_axis) if strides is None else Strided(x, *strides)
+def strided(x: torch.Tensor | None, row_axis: int = 1) -> Any:
+    """The `Strided` of a `[batch, row, head, width]` or, with `STATE_ROWS`, of a state.
+
+    If kernels cannot read it where it lies, it is that of a contiguous copy.
+    """
+    if x is None:
+        return None
+    fields = _fields(x.shape, x.stride(), x.dtype, row_axis)
+    return strided(x.contiguous(), row_axis) if fields is None else Strided(x, *fields)
+
+
+def fits_tma(x: Strided) -> bool:
+    """Whether a TMA descriptor can address it."""
+    data, unit = x.data, x.unit.value
+    vectors = unit * data.dtype.itemsize == ALIGNMENT and not data.data_ptr() % ALIGNMENT
+    return vectors and x.row >= hide(data.shape[3] // unit)
 
 
 @triton.jit

@@ -1,101 +1,88 @@
-"""A problem's tensors, joined with its plan into kernel arguments."""
+"""What the back ends with kernels share: their arguments, and the gates' gradients."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweight.engines.delta.plan import Plan
-from fastweight.engines.delta.problem import TENSORS, Gradients, Problem
-from fastweight.runtime.launch import Launcher
-from fastweight.runtime.metadata import metadata_key
-from fastweight.tiles.gates import Gates
-from fastweight.tiles.scalars import Scalars
-from fastweight.tiles.sequences import Sequences
-from fastweight.tiles.strided import Strided, Strides
+from fastweight.engines.delta.config import Layer
+from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
+from fastweight.engines.delta.problem import Gradients, Problem
+from fastweight.runtime.buffer import computed
+from fastweight.runtime.plan import Plan
+from fastweight.runtime.steps import count_slots
+from fastweight.tiles.gates import gates_of
+from fastweight.tiles.scalars import scalars
+from fastweight.tiles.sequences import sequences_of
+from fastweight.tiles.strided import STATE_ROWS, Strided, fits_tma, strided
 
-P = TypeVar("P", bound=Plan)
-
-
-def _strided(x: Tensor | None, strides: Strides) -> Strided | None:
-    return None if x is None else Strided(x, *strides)
-
-
-def _new_like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+# Each program writes its TMA descriptors to up to 2 KiB of a buffer that Triton addresses in 32
+# bits. A sequence, head and 128 value channels take up to four programs.
+_MOST_DESCRIBED = 2**18 - 1
 
 
-class Call(Generic[P]):
-    """What the back ends with kernels share: the arguments, and room for the results."""
+def new_like(x: Tensor | None, row_axis: int = 1) -> Any:
+    """A contiguous `Strided` for a result."""
+    return None if x is None else strided(x.new_empty(x.shape), row_axis)
 
-    def __init__(
-        self,
-        plan_for: Callable[..., P],
-        p: Problem,
-        job: str,
-        d_out: Tensor | None = None,
-        d_final: Tensor | None = None,
-    ) -> None:
-        tensors: tuple[Any, ...] = (*p[:TENSORS], d_out, d_final)
-        facts = (
-            p.q.device,
-            job,
-            (p.normalize, p.beta_ceiling, p.state_v_first),
-            bool(p.batch_invariant),
+
+def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
+    return shares[..., index].sum(1).to(parameter.dtype)
+
+
+class Call:
+    def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
+        self.plan, self.p = plan, p
+        self.q, self.k, self.v, self.d_out = map(strided, (p.q, p.k, p.v, d_out))
+        self.initial, self.gates = strided(p.initial_state, STATE_ROWS), gates_of(p)
+        (_, self.tokens, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
+        self.number, self.packed = p.sequences, p.cu_seqlens is not None
+        self.mean_tokens = self.tokens // (max(self.number, 1) if self.packed else 1)
+        aligned = self.number * heads * -(-value_dim // 128) <= _MOST_DESCRIBED
+        aligned &= all(map(fits_tma, (self.q, self.k, self.v, self.d_out or self.v)))
+        self.layer = Layer(
+            key_heads=key_heads,
+            value_heads=heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            dtype=p.v.dtype,
+            normalize=p.normalize,
+            beta_ceiling=p.beta_ceiling,
+            state_v_first=p.state_v_first,
+            aligned=aligned,
         )
-        plan = plan_for(*facts, metadata_key(tensors))
-        if plan.copies:
-            tensors = tuple(
-                x.contiguous() if n in plan.copies else x for n, x in enumerate(tensors)
-            )
-            plan = plan_for(*facts, metadata_key(tensors))
-        q, k, v, g, beta, initial, A_log, dt_bias, offsets, d_out, d_final = tensors
-        self.problem, self.plan, self.scale = p, plan, p.query_scale
-        self.q, self.k, self.v = Strided(q, *plan.q), Strided(k, *plan.k), Strided(v, *plan.v)
-        self.initial = _strided(initial, plan.initial)
-        self.d_out, self.d_final = _strided(d_out, plan.d_out), _strided(d_final, plan.d_final)
-        self.gates = Gates(Scalars(g, *plan.g), Scalars(beta, *plan.beta), A_log, dt_bias)
-        self.sequences = Sequences(offsets, *plan.sequences)
+
+    def cut_into_chunks(self, chunk: int) -> None:
+        self.chunk, self.slots = chunk, count_slots(self.number, self.tokens, self.packed, chunk)
+        self.sequences = sequences_of(self.p, self.slots)
 
     def per_chunk(self, heads: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return self.q.data.new_empty((heads, self.plan.slots or 1, rows, columns), dtype=dtype)
+        return self.p.v.new_empty((heads, self.slots or 1, rows, columns), dtype=dtype)
 
     def new_vectors(self, rows: int) -> Tensor:
-        return self.per_chunk(self.plan.layer.value_heads, rows, self.plan.chunk, torch.float32)
-
-    def new_keys(self) -> Strided:
-        return Strided(_new_like(self.k.data), *self.plan.new_keys)
-
-    def new_values(self) -> Strided:
-        return Strided(_new_like(self.v.data), *self.plan.new_values)
-
-    def new_final(self) -> Strided:
-        state = self.v.data.new_empty(self.plan.state_shape, dtype=torch.float32)
-        return Strided(state, *self.plan.final)
-
-    def new_d_initial(self) -> Strided | None:
-        return self.initial and Strided(_new_like(self.initial.data), *self.plan.d_initial)
+        return self.per_chunk(self.layer.value_heads, rows, self.chunk, torch.float32)
 
     def finish_gradients(
-        self,
-        gate_gradients: Launcher,
-        sums: Tensor,
-        tokenwise: tuple[Strided, ...],
-        d_initial: Strided | None,
+        self, sums: Tensor, *, dq: Strided, dk: Strided, dv: Strided, d_initial: Strided | None
     ) -> Gradients:
-        """Add the gradients of the gates and their parameters to those of q, k and v."""
-        p, plan, heads = self.problem, self.plan, self.plan.layer.value_heads
-        dg, d_beta = (Scalars(_new_like(x), *plan.new_gates) for x in (p.g, p.beta))
-        shares = None if p.A_log is None else sums.new_zeros(heads, plan.slots, 2)
-        arguments = self.gates, self.sequences, sums, dg, d_beta, shares
-        gate_gradients(
-            (plan.slots * heads // gate_gradients.variants[0].config.heads, 1), arguments
+        """Add those of the gates and their parameters."""
+        p, heads, variant = self.p, self.layer.value_heads, gate_variant(self.layer, self.chunk)
+        dg, d_beta = p.g.new_empty(p.g.shape), p.beta.new_empty(p.beta.shape)
+        shares = None if p.A_log is None else sums.new_full((heads, self.slots, 2), 0)
+        self.plan.launch(
+            gate_gradients,
+            variant,
+            (self.slots * heads // variant.config.heads, 1),
+            gates=self.gates,
+            sequences=self.sequences,
+            sums=sums,
+            dg=scalars(dg),
+            d_beta=scalars(d_beta),
+            d_parameters=shares,
         )
         d_A_log, d_dt_bias = (
-            None if x is None or shares is None else shares[..., index].sum(1).to(x.dtype)
+            None if x is None else computed(_sum_shares, x, shares, index)
             for index, x in enumerate((p.A_log, p.dt_bias))
         )
-        dq, dk, dv = (x.data for x in tokenwise)
         d_state = None if d_initial is None else d_initial.data
-        return Gradients(dq, dk, dv, dg.data, d_beta.data, d_state, d_A_log, d_dt_bias)
+        return Gradients(dq.data, dk.data, dv.data, dg, d_beta, d_state, d_A_log, d_dt_bias)

@@ -4,6 +4,7 @@ Lengths and batch sizes play no part, so new ones never cause a compile. The siz
 measured; elsewhere they are the largest that fit in shared memory.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -69,10 +70,10 @@ class Config:
     state_stages: int
 
 
-def fits_hopper(key_dim: int, value_dim: int, dtype: torch.dtype, normalize: bool) -> bool:
-    """Whether the Hopper kernels serve a layer. fp16 lacks the range for their norm factors."""
-    half = dtype == torch.bfloat16 or (dtype == torch.float16 and not normalize)
-    return half and key_dim == value_dim == 128
+def fits_hopper(layer: Layer) -> bool:
+    """Whether the Hopper kernels serve it. fp16 lacks the range for their norm factors."""
+    half = layer.dtype == torch.bfloat16 or (layer.dtype == torch.float16 and not layer.normalize)
+    return half and layer.key_dim == layer.value_dim == 128 and layer.aligned
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -84,6 +85,7 @@ def _tile_width(channels: int) -> int:
     return max(64, 1 << (channels - 1).bit_length())
 
 
+@functools.cache
 def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
     """The layer's config and, where it pays, one that differs from it in a wider scan."""
     size, key_block = layer.dtype.itemsize, _tile_width(layer.key_dim)

@@ -5,9 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight.runtime.differentiation import Signature
-from fastweight.runtime.invariance import invariant_by_default
-
 
 class Problem(NamedTuple):
     """Checked arguments. The first eight are differentiable, in the order of `Gradients`.
@@ -30,12 +27,6 @@ class Problem(NamedTuple):
     state_v_first: bool = False
     batch_invariant: bool | None = None  # None leaves it to the environment
 
-    def with_invariance(self) -> "Problem":
-        """With what the environment says, if that was left to it."""
-        if self.batch_invariant is None and invariant_by_default():
-            return self._replace(batch_invariant=True)
-        return self
-
     @property
     def sequences(self) -> int:
         return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
@@ -54,18 +45,18 @@ class Problem(NamedTuple):
         rows, columns = (value_dim, key_dim) if self.state_v_first else (key_dim, value_dim)
         return self.sequences, heads, rows, columns
 
+    @property
+    def flops(self) -> int:
+        """A token reads the state with k, writes to it, and reads it with q."""
+        return 6 * self.v.numel() * self.k.shape[3]
+
     def empty_results(self, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
         v, shape = self.v, self.state_shape
         final = v.new_empty(shape, dtype=self.state_dtype) if want_final_state else None
         return v.new_empty(v.shape), final
 
-
-TENSORS = Problem._fields.index("scale")  # how many of the fields, from the first, are tensors
-SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, "
-    "Tensor? dt_bias, Tensor? cu_seqlens, float? scale, bool normalize, int? beta_ceiling, "
-    "bool state_v_first, bool? batch_invariant"
-)
+    def empty_states_at(self, positions: Tensor, *_: Tensor) -> Tensor:
+        return self.v.new_empty((positions.shape[0], *self.v.shape[2:], self.k.shape[3]))
 
 
 class Gradients(NamedTuple):
@@ -79,6 +70,3 @@ class Gradients(NamedTuple):
     initial_state: Tensor | None
     A_log: Tensor | None
     dt_bias: Tensor | None
-
-
-SIGNATURE = Signature(Problem, Gradients, SCHEMA)

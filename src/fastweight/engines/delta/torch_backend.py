@@ -98,7 +98,7 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
         counts = -(-p.cu_seqlens.diff() // walk.length)
         within = (positions - p.cu_seqlens[owners]) // walk.length
         steps = (counts.cumsum(0) - counts)[owners] + within
-    return torch.stack(incoming)[steps.clamp(max=len(incoming) - 1)]
+    return torch.stack(incoming)[steps.clamp(max=len(incoming) - 1)].mT
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:

@@ -1,88 +1,133 @@
-"""The Triton back end: it allocates the buffers and launches the kernels."""
+"""The Triton back end: its buffers and launches."""
+
+from typing import Any
 
 from torch import Tensor
 
-from fastweight.engines.delta.call import Call
-from fastweight.engines.delta.kernels.gradients import Buffers
-from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS
+from fastweight.engines.delta.call import Call, new_like
+from fastweight.engines.delta.config import MAX_KEY_DIM, choose_configs
+from fastweight.engines.delta.kernels.gradients import Buffers, chunk_gradients
+from fastweight.engines.delta.kernels.prepare import prepare_chunks
+from fastweight.engines.delta.kernels.scans import scan_backward, scan_forward, scan_maps
+from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS, prepared_elements
 from fastweight.engines.delta.problem import Gradients, Problem
-from fastweight.engines.delta.triton_plan import TritonPlan, plan_for
-from fastweight.tiles.strided import Strided
+from fastweight.engines.delta.schedule import schedule_scan
+from fastweight.runtime.backends import require_width
+from fastweight.runtime.buffer import computed
+from fastweight.runtime.compile import Grid, Variant
+from fastweight.runtime.device import multiprocessors_of, target_of
+from fastweight.runtime.plan import Plan
+from fastweight.tiles.strided import STATE_ROWS, strided
 
 
-class _Call(Call[TritonPlan]):
+class _Call(Call):
+    def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
+        require_width(p.q, MAX_KEY_DIM)
+        super().__init__(plan, p, d_out)
+        self.configs = choose_configs(self.layer, target_of(p.v.device))
+        self.config = self.configs[0]
+        self.cut_into_chunks(self.config.chunk)
+        chunks = 0 if p.batch_invariant else self.mean_tokens // self.chunk  # 0 is never split
+        self.schedule = schedule_scan(
+            self.configs, self.number, chunks, d_out is not None, multiprocessors_of(p.v.device)
+        )
+
     def new_states(self) -> Tensor:
-        c = self.plan.config
-        return self.per_chunk(c.value_heads, c.state_rows, c.state_width, self.q.data.dtype)
+        c = self.config
+        return self.per_chunk(c.value_heads, c.state_rows, c.state_width, self.layer.dtype)
 
-    def prepare(self, factors: Tensor | None = None) -> Tensor:
-        """The workspace that the scans read. It may replace q and k by their unit rows."""
-        plan, c = self.plan, self.plan.config
-        workspace = self.q.data.new_empty(plan.prepared_elements)
-        kept = (workspace, 0) if factors is None else (factors.view(workspace.dtype), 1)
-        grid = plan.slots * c.value_heads // c.prepare_heads, 1
-        given = self.q, self.k
-        unit_rows: tuple[Strided | None, ...] = None, None
+    def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
+        """The arguments that all scans share. It may replace q and k by their unit rows."""
+        c, dtype, q, k = self.config, self.layer.dtype, self.q, self.k
+        size = prepared_elements(c.value_heads * self.slots, c.chunk, dtype.itemsize)
+        workspace = self.p.v.new_empty((size,))
         if c.stores_unit_rows:
-            self.q, self.k = unit_rows = self.new_keys(), self.new_keys()
-        arguments = *given, *unit_rows, self.gates, self.sequences, workspace, *kept, self.scale
-        plan.kernels.prepare(grid, arguments)
-        return workspace
+            self.q, self.k = new_like(q.data), new_like(k.data)
+        self.plan.launch(
+            prepare_chunks,
+            Variant(c, c.prepare_warps, c.prepare_registers),
+            (self.slots * c.value_heads // c.prepare_heads, 1),
+            q=q,
+            k=k,
+            unit_q=self.q if c.stores_unit_rows else None,
+            unit_k=self.k if c.stores_unit_rows else None,
+            gates=self.gates,
+            sequences=self.sequences,
+            workspace=workspace,
+            factors=workspace if factors is None else factors.view(dtype),
+            keep_factors=int(factors is not None),
+            scale=self.p.query_scale,
+        )
+        return {"k": self.k, "v": self.v, "sequences": self.sequences, "workspace": workspace}
 
-    def scan(self, out: Strided | None, final: Strided | None, states: Tensor | None) -> None:
-        plan, c, scan = self.plan, self.plan.config, self.plan.scan
-        maps = workspace = self.prepare()
-        shared = self.k, self.v, self.sequences, workspace
-        if scan.segments > 1:
-            rows = (scan.segments - 1) * scan.map_programs * c.value_block
-            maps = workspace.new_empty(2 * rows * c.key_block)
-        if c.splits:  # even with an empty grid, so that the first long sequence compiles nothing
-            plan.kernels.scan_maps((scan.map_programs, scan.segments - 1), (*shared, maps))
-        arguments = None if out is None else self.q, *shared, maps, self.initial, final, out, states
-        plan.kernels.scan_forward((scan.programs, scan.segments), arguments, scan.variant)
+    def launch_scan(self, kernel: Any, grid: Grid, **arguments: Any) -> None:
+        for index, c in enumerate(self.configs):
+            variant, chosen = Variant(c, c.scan_warps), index == self.schedule.variant
+            self.plan.launch(kernel, variant, grid, arguments, when=chosen, initial=self.initial)
+
+    def scan(self, **results: Any) -> None:
+        c, (_, programs, segments, map_programs) = self.config, self.schedule
+        shared = self.prepare()
+        shared["maps"] = shared["workspace"]  # unread, unless there are segments
+        if segments > 1:
+            rows = (segments - 1) * map_programs * c.value_block
+            shared["maps"] = self.p.v.new_empty((2 * rows * c.key_block,))
+        if c.splits:
+            variant = Variant(c, c.scan_warps)
+            self.plan.launch(scan_maps, variant, (map_programs, segments - 1), **shared)
+        q = self.q if "out" in results else None
+        self.launch_scan(scan_forward, (programs, segments), q=q, **shared, **results)
 
 
-def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the final state if it is wanted."""
-    call = _Call(plan_for, p, "outputs and state" if want_final_state else "outputs")
-    out, final = call.new_values(), call.new_final() if want_final_state else None
-    call.scan(out, final, None)
-    return out.data, None if final is None else final.data
+    out, final = p.empty_results(want_final_state)
+    _Call(plan, p).scan(out=strided(out), final=strided(final, STATE_ROWS))
+    return out, final
 
 
-def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
+def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
     """See `operator.states_at`."""
-    call = _Call(plan_for, p, "states")
-    c, states = call.plan.config, call.new_states()
-    call.scan(None, None, states)
-    chosen = states[:, positions // c.chunk + owners, : c.value_dim, : c.key_dim]
-    return chosen.permute(1, 0, 3, 2)
+    call = _Call(plan, p)
+    c, states = call.config, call.new_states()
+    call.scan(states=states)
+
+    def pick(states: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
+        by_chunk = states.transpose(0, 1)[:, :, : c.value_dim, : c.key_dim]
+        return by_chunk[positions // c.chunk + owners]
+
+    return computed(pick, states, positions, owners, like=lambda: p.empty_states_at(positions))
 
 
-def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
-    """All gradients. Buffers are made late and dropped early: that order sets the peak memory."""
-    call = _Call(plan_for, p, "backward", d_out, d_final_state)
-    plan, c, kernels = call.plan, call.plan.config, call.plan.kernels
-    factors = call.new_vectors(FACTORS.value)
-    workspace = call.prepare(factors)
-
-    dv, errors, d_initial = call.new_values(), call.new_values(), call.new_d_initial()
+def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+    """All gradients."""
+    call = _Call(plan, p, d_out)
+    c, factors, sums = call.config, call.new_vectors(FACTORS.value), call.new_vectors(SUMS.value)
+    shared = call.prepare(factors)
+    dq, dk, dv, errors = map(new_like, (p.q, p.k, p.v, p.v))
+    d_initial = new_like(p.initial_state, STATE_ROWS)
     states, d_states = call.new_states(), call.new_states()
-    inputs = call.q, call.k, call.v, call.d_out, call.sequences
-    ends = call.initial, call.d_final, d_initial
-    kernels.scan_backward(
-        (plan.scan.programs, 2),
-        (*inputs, workspace, *ends, errors, dv, states, d_states),
-        plan.scan.variant,
+    both = {"q": call.q, "d_out": call.d_out, "errors": errors, "dv": dv}
+    call.launch_scan(
+        scan_backward,
+        (call.schedule.programs, 2),
+        **shared,
+        **both,
+        d_final=strided(d_final_state, STATE_ROWS),
+        d_initial=d_initial,
+        states=states,
+        d_states=d_states,
     )
-    del workspace
-
-    dq, dk = call.new_keys(), call.new_keys()
-    sums = call.new_vectors(SUMS.value)
-    buffers = Buffers(factors, states, d_states, sums)
-    kernels.gradients(
-        (plan.slots * c.key_heads, 1),
-        (call.q, call.k, call.d_out, errors, dv, call.sequences, buffers, dq, dk, call.scale),
+    plan.launch(
+        chunk_gradients,
+        Variant(c, c.gradient_warps),
+        (call.slots * c.key_heads, 1),
+        **both,
+        k=call.k,
+        sequences=call.sequences,
+        buffers=Buffers(factors, states, d_states, sums),
+        dq=dq,
+        dk=dk,
+        scale=p.query_scale,
     )
-    del errors, factors, states, d_states, buffers
-    return call.finish_gradients(kernels.gate_gradients, sums, (dq, dk, dv), d_initial)
+    return call.finish_gradients(sums, dq=dq, dk=dk, dv=dv, d_initial=d_initial)

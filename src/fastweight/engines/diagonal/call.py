@@ -1,7 +1,5 @@
 """A problem's tensors as kernel arguments, and a method for each launch."""
 
-import functools
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,50 +14,46 @@ from fastweight.engines.diagonal.kernels.transposed import read_transposed
 from fastweight.engines.diagonal.kernels.walk import walk_decays
 from fastweight.engines.diagonal.kernels.workspace import Prepared
 from fastweight.engines.diagonal.problem import Problem
+from fastweight.runtime.buffer import computed
+from fastweight.runtime.compile import Grid, Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
-from fastweight.runtime.launch import Grid, Variant
-from fastweight.runtime.rehearsal import Stage
-from fastweight.tiles.sequences import Sequences, sequence_numbers
-from fastweight.tiles.strided import STATE_ROWS, Strided, as_strided
+from fastweight.runtime.plan import Plan
+from fastweight.tiles.sequences import sequences_of
+from fastweight.tiles.strided import STATE_ROWS, Strided, strided
 
 
-@functools.cache
-def _variants(device: torch.device, layer: config.Layer) -> config.Variants:
-    return config.choose_variants(layer, target_of(device))
+def _sum_shares(bonus: Tensor, shares: Tensor) -> Tensor:
+    return shares[..., : bonus.shape[1]].sum(1).to(bonus.dtype)
 
 
-@functools.cache
-def _with_parts(walk: Variant, parts: int) -> Variant:
-    block = 1 << (parts - 1).bit_length()
-    return walk._replace(config=replace(walk.config, parts=parts, part_block=block))
-
-
-def _states(x: Tensor | None) -> Strided | None:
-    return None if x is None else as_strided(x, STATE_ROWS)
-
-
-def _tokens(x: Tensor | None) -> Strided | None:
-    return None if x is None else as_strided(x)
+def _ends(initial: Tensor | None, final: Tensor | None) -> dict[str, Any]:
+    return {"initial": strided(initial, STATE_ROWS), "final": strided(final, STATE_ROWS)}
 
 
 class Call:
-    def __init__(self, stage: Stage, p: Problem, slotted: bool = False) -> None:
-        self._stage, self._p, self._device = stage, p, p.v.device
-        self.q, self._k, self.v, self._g = map(as_strided, p[:4])
-        self._bonus, offsets = (
-            None if x is None else x.contiguous() for x in (p.bonus, p.cu_seqlens)
+    def __init__(self, plan: Plan, p: Problem, slotted: bool = False) -> None:
+        self._launch, self._p, self._heads, self._slots = plan.launch, p, p.q.shape[2], p.slots
+        self.q, self._v = strided(p.q), strided(p.v)
+        self._bonus = None if p.bonus is None else p.bonus.contiguous()
+        self._sequences = sequences_of(p, self._slots)
+        # What every kernel but the scans takes.
+        self._shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self._sequences}
+        self._shared["scale"] = p.query_scale
+        layer = config.Layer(
+            query_heads=self._heads,
+            heads=p.k.shape[2],
+            key_dim=p.k.shape[3],
+            value_dim=p.v.shape[3],
+            dtype=p.v.dtype,
+            exclusive=p.bonus is not None,
+            reverse=p.reverse,
+            state_v_first=p.state_v_first,
+            slotted=slotted,
         )
-        self._heads, self._slots = p.q.shape[2], p.slots
-        self._sequences = Sequences(offsets, *sequence_numbers(p.sequences, p.v.shape[1], p.slots))
-        shapes = self._heads, p.k.shape[2], p.k.shape[3], p.v.shape[3]
-        flags = p.bonus is not None, p.reverse, p.state_v_first, slotted
-        self._variants = _variants(self._device, config.Layer(*shapes, p.v.dtype, *flags))
+        self._variants = config.choose_variants(layer, target_of(p.v.device))
 
-    def _launch(self, kernel: Any, variant: Variant, grid: Grid, *arguments: Any) -> None:
-        self._stage.launch(kernel, variant, self._device, grid, *arguments)
-
-    def _per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._stage.workspace(self._p.v, self._heads, self._slots, *shape, dtype=dtype)
+    def _per_chunk(self, heads: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._p.v.new_empty((heads, self._slots or 1, *shape), dtype=dtype)
 
     def _value_blocks(self, variant: Variant) -> int:
         return -(-self._p.v.shape[3] // variant.config.value_block)
@@ -69,49 +63,48 @@ class Call:
         return self._slots * self._heads * -(-c.key_dim // c.key_step), 1
 
     def new_chunk_states(self, heads: int) -> Tensor:
-        p = self._p
-        return self._stage.workspace(p.v, heads, self._slots, p.v.shape[3], p.k.shape[3])
+        return self._per_chunk(heads, self._p.v.shape[3], self._p.k.shape[3])
 
     def prepare(self, readers: Strided | None, backward: bool = False) -> Prepared:
-        variant, queries, scores = self._variants.prepare, None, None
+        variant, heads = self._variants.prepare, self._heads
         chunk, width = variant.config.chunk, variant.config.key_block
-        if readers is not None:
-            queries, scores = self._per_chunk(chunk, width), self._per_chunk(chunk, chunk)
         splits = backward and self._p.v.dtype == torch.bfloat16
-        residuals = self._per_chunk(chunk, chunk) if splits else None
-        carries = self._per_chunk(width, dtype=torch.float32)
-        prepared = Prepared(queries, self._per_chunk(chunk, width), scores, residuals, carries)
-        self._launch(
-            *(prepare_decays, variant, (self._slots * self._heads, 1)),
-            *(readers, self._k, self._g, self._bonus, self._sequences, prepared),
-            self._p.query_scale,
+        prepared = Prepared(
+            queries=self._per_chunk(heads, chunk, width) if readers else None,
+            keys=self._per_chunk(heads, chunk, width),
+            scores=self._per_chunk(heads, chunk, chunk) if readers else None,
+            residuals=self._per_chunk(heads, chunk, chunk) if splits else None,
+            carries=self._per_chunk(heads, width, dtype=torch.float32),
         )
+        own = {"q": readers, "bonus": self._bonus, "prepared": prepared}
+        self._launch(prepare_decays, variant, (self._slots * heads, 1), self._shared, own)
         return prepared
 
     def scan(
         self,
         prepared: Prepared,
+        *,
         initial: Tensor | None,
-        final: Tensor | None,
-        out: Tensor | None,
-        states: Tensor | None,
+        final: Tensor | None = None,
+        out: Tensor | None = None,
+        states: Tensor | None = None,
         cotangent: Strided | None = None,
     ) -> None:
         """With a `cotangent`, of the state's gradient."""
         p, variant = self._p, self._variants.cotangent_scan if cotangent else self._variants.scan
         c, programs = variant.config, p.sequences * self._heads * self._value_blocks(variant)
         chunks = 0 if p.batch_invariant else self._slots // max(p.sequences, 1)
-        segments = config.count_segments(c, programs, chunks, multiprocessors_of(self._device))
+        segments = config.count_segments(c, programs, chunks, multiprocessors_of(p.v.device))
         shape = programs, segments - 1, c.value_block + 1, c.key_block
-        maps = self._stage.workspace(p.v, *shape, dtype=torch.float32)
-        prepared = prepared if cotangent else prepared._replace(residuals=None)
-        shared = cotangent or self.v, self._sequences, prepared, maps
-        if segments > 1 or self._stage.schedule is not None:
-            self._launch(scan_maps, variant, (programs, segments - 1), *shared)
-        ends = _states(initial), _states(final)
-        self._launch(
-            scan_decays, variant, (programs, segments), *shared, *ends, _tokens(out), states
-        )
+        shared: dict[str, Any] = {
+            "v": cotangent or self._v,
+            "sequences": self._sequences,
+            "prepared": prepared if cotangent else prepared._replace(residuals=None),
+            "maps": p.v.new_empty(shape, dtype=torch.float32),
+        }
+        self._launch(scan_maps, variant, (programs, segments - 1), shared)
+        results = _ends(initial, final) | {"out": strided(out), "states": states}
+        self._launch(scan_decays, variant, (programs, segments), shared, results)
 
     @property
     def can_fuse(self) -> bool:
@@ -125,63 +118,43 @@ class Call:
     @property
     def fills_the_gpu(self) -> bool:
         programs = self._p.sequences * self._heads
-        return config.fills_whole_waves(programs, multiprocessors_of(self._device))
+        return config.fills_whole_waves(programs, multiprocessors_of(self._p.v.device))
+
+    def _whole_pass(self, out: Tensor | None, final: Tensor | None) -> dict[str, Any]:
+        own = {"q": self.q, "v": self._v, "bonus": self._bonus, "out": strided(out)}
+        return self._shared | own | _ends(self._p.initial_state, final)
 
     def fused(self, out: Tensor, final: Tensor | None) -> None:
-        p, variant = self._p, self._variants.fused
+        variant, grid = self._variants.fused, (self._p.sequences * self._heads, 1)
         assert variant is not None
-        self._launch(
-            *(fused_decays, variant, (p.sequences * self._heads, 1)),
-            *(self.q, self._k, self.v, self._g, self._bonus, self._sequences),
-            *(_states(p.initial_state), _states(final), as_strided(out), p.query_scale),
-        )
+        self._launch(fused_decays, variant, grid, self._whole_pass(out, final))
 
     def read_transposed(self, carries: Tensor, states: Tensor, out: Tensor) -> Tensor:
         """The softmax's result, which may be `out`."""
-        variant = self._variants.transposed
-        self._launch(
-            *(read_transposed, variant, self._chunkwise_grid()),
-            *(self.q, self._k, self.v, self._g, self._sequences, carries, states, as_strided(out)),
-            self._p.query_scale,
-        )
-        return out if variant.config.key_dim <= variant.config.key_step else out.softmax(-1)
+        variant, c = self._variants.transposed, self._variants.transposed.config
+        own = {"q": self.q, "v": self._v, "carries": carries, "states": states, "out": strided(out)}
+        self._launch(read_transposed, variant, self._chunkwise_grid(), self._shared, own)
+        return out if c.key_dim <= c.key_step else computed(Tensor.softmax, out, -1)
 
-    def gradients(
-        self,
-        readers: Strided,
-        results: Strided,
-        carries: Tensor,
-        states: Tensor,
-        d_states: Tensor,
-        *tokenwise: Tensor | None,
-    ) -> Tensor | None:
-        """Fill dq, if it is given, dk and dg. Returns the gradient of the bonus."""
-        c, shares = self._variants.mild_gradients.config, None
+    def gradients(self, **own: Any) -> Tensor | None:
+        """Launch `decay_gradients` with these arguments too. Returns the gradient of the bonus."""
+        own |= self._shared | {"v": self._v, "bonus": self._bonus}
         if self._bonus is not None:
-            shares = states.new_zeros((self._heads, self._slots, c.key_block), dtype=torch.float32)
-        arguments = (
-            *(readers, self._k, self.v, self._g, self._bonus, results, self._sequences, carries),
-            *(states, d_states, *map(_tokens, tokenwise), shares, self._p.query_scale),
-        )
+            shape = self._heads, self._slots, self._variants.mild_gradients.config.key_block
+            own["bonus_shares"] = self._bonus.new_full(shape, 0, dtype=torch.float32)
         for variant in self._variants.mild_gradients, self._variants.hard_gradients:
-            self._launch(decay_gradients, variant, self._chunkwise_grid(), *arguments)
-        if shares is None or self._bonus is None:
+            self._launch(decay_gradients, variant, self._chunkwise_grid(), own)
+        if self._bonus is None:
             return None
-        return shares[..., : c.key_dim].sum(1).to(self._bonus.dtype)
+        return computed(_sum_shares, self._bonus, own["bonus_shares"])
 
-    def new_logits(self) -> tuple[Tensor, int]:
-        """Room for the parts of a transposed walk's result, and how many there are."""
+    def new_logits(self) -> Tensor:
+        """Room for a transposed walk's result, in a part for each block of value channels."""
         walk = self._variants.walk
-        parts = self._value_blocks(walk)
-        shape = *self._p.q.shape[:3], parts, walk.config.key_block
-        return self._stage.workspace(self._p.v, *shape, dtype=torch.float32), parts
+        shape = *self._p.q.shape[:3], self._value_blocks(walk), walk.config.key_block
+        return self._p.v.new_empty(shape, dtype=torch.float32)
 
-    def walk(
-        self, out: Tensor | None, final: Tensor | None, logits: Tensor | None = None, parts: int = 1
-    ) -> None:
-        p, variant = self._p, _with_parts(self._variants.walk, parts)
-        self._launch(
-            *(walk_decays, variant, (p.sequences * self._heads * self._value_blocks(variant), 1)),
-            *(self.q, self._k, self.v, self._g, self._bonus, self._sequences),
-            *(_states(p.initial_state), _states(final), _tokens(out), logits, p.query_scale),
-        )
+    def walk(self, out: Tensor | None, final: Tensor | None, logits: Tensor | None = None) -> None:
+        variant = config.with_parts(self._variants.walk, 1 if logits is None else logits.shape[3])
+        grid = self._p.sequences * self._heads * self._value_blocks(variant), 1
+        self._launch(walk_decays, variant, grid, self._whole_pass(out, final), logits=logits)

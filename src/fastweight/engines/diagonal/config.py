@@ -3,14 +3,15 @@
 They were tuned on an H200. For other GPUs they follow from registers and shared memory.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from fastweight.engines.diagonal.problem import chunk_length
+from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import Target, pipeline_stages
-from fastweight.runtime.launch import Variant
 
 _MOST_WALKED = 8  # tokens in an average sequence
 # A segment's map costs about half of its scan, so two segments gain little.
@@ -80,6 +81,7 @@ def _pipelined(c: Config, target: Target, size: int, score_tiles: int) -> Config
     return replace(c, stages=stages if score_tiles == 1 else min(stages, 2))
 
 
+@functools.cache
 def choose_variants(layer: Layer, target: Target) -> Variants:
     size, chunk = layer.dtype.itemsize, chunk_length(layer.dtype, layer.key_dim)
     half, bf16 = size == 2, layer.dtype == torch.bfloat16
@@ -122,6 +124,11 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         walk=Variant(walk, min(walk.key_block // 16, 4)),
         fused=Variant(replace(c, stages=2, pairs="bf16"), 4) if fuses else None,
     )
+
+
+@functools.cache
+def with_parts(walk: Variant, parts: int) -> Variant:
+    return walk._replace(config=replace(walk.config, parts=parts, part_block=_power_of_2(parts, 1)))
 
 
 def fills_whole_waves(programs: int, multiprocessors: int) -> bool:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight.runtime.differentiation import Signature
 from fastweight.runtime.steps import count_slots
 
 MAX_KEY_DIM = 256  # of the kernels. It bounds the channels that decay, and not the others
@@ -62,6 +61,11 @@ class Problem(NamedTuple):
         packed = self.cu_seqlens is not None
         return count_slots(self.sequences, self.v.shape[1], packed, self.chunk)
 
+    @property
+    def flops(self) -> int:
+        """A token writes to a state, and each of its query heads reads it."""
+        return 2 * (1 + self.group) * self.v.numel() * self.k.shape[3]
+
     def empty_states(self, heads: int, dtype: torch.dtype) -> Tensor:
         """In the user's layout."""
         dims = self.k.shape[3], self.v.shape[3]
@@ -97,15 +101,3 @@ class Gradients(NamedTuple):
     g: Tensor
     initial_state: Tensor | None
     bonus: Tensor | None
-
-
-SETTINGS = (
-    "Tensor? cu_seqlens, float? scale, bool reverse, bool state_v_first, bool recurrent, "
-    "bool? batch_invariant"
-)
-SIGNATURE = Signature(
-    Problem,
-    Gradients,
-    f"Tensor q, Tensor k, Tensor v, Tensor g, Tensor? initial_state, Tensor? bonus, {SETTINGS}, "
-    "bool transposed",
-)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight.engines.diagonal.normalizer import Normalizer
-from fastweight.engines.diagonal.problem import SETTINGS, Gradients, Problem
-from fastweight.runtime.differentiation import Results, Signature
+from fastweight.engines.diagonal import normalizer
+from fastweight.engines.diagonal.problem import Gradients, Problem
+from fastweight.runtime.buffer import computed
+from fastweight.runtime.differentiation import Results
+from fastweight.runtime.unstable import softmax_gradient
 
 # The highest checkpoint levels at which the two passes keep the state that enters each chunk.
 _KEEPS_KEYS, _KEEPS_VALUES = 1, 0
@@ -43,8 +45,17 @@ class SlotProblem(NamedTuple):
     def passes(self, s: Tensor, g: Tensor) -> tuple[Problem, Problem]:
         """The second lacks its queries, the softmax's result, and has the first's instead."""
         second = Problem(
-            *(self.q, s, self.v, g, self.initial_values, None, self.cu_seqlens, 1.0),
-            *(self.reverse, self.state_v_first, self.recurrent, self.batch_invariant),
+            q=self.q,
+            k=s,
+            v=self.v,
+            g=g,
+            initial_state=self.initial_values,
+            cu_seqlens=self.cu_seqlens,
+            scale=1.0,
+            reverse=self.reverse,
+            state_v_first=self.state_v_first,
+            recurrent=self.recurrent,
+            batch_invariant=self.batch_invariant,
         )
         first = second._replace(
             v=self.k,
@@ -57,10 +68,18 @@ class SlotProblem(NamedTuple):
 
     def writes(self) -> tuple[Tensor, Tensor]:
         """s and g, as the passes take them."""
-        return self.normalizer().writes() if self.g is None else (self.s, self.g)
+        if self.g is not None:
+            return self.s, self.g
+        s, dtype = self.s, self.state_dtype
 
-    def normalizer(self) -> Normalizer:
-        return Normalizer(self.s, self.cu_seqlens, self.reverse, self.state_dtype)
+        def like() -> tuple[Tensor, Tensor]:
+            return s.new_empty(s.shape, dtype=dtype), s.new_empty(s.shape, dtype=dtype)
+
+        return computed(normalizer.writes, s, self.cu_seqlens, self.reverse, dtype, like=like)
+
+    @property
+    def flops(self) -> int:
+        return sum(x.flops for x in self.passes(self.s, self.s))
 
     def empty_results(self, want_final_state: bool) -> Results:
         first, second = self.passes(self.s, self.s)
@@ -84,16 +103,6 @@ class SlotGradients(NamedTuple):
     initial_values: Tensor | None
 
 
-SIGNATURE = Signature(
-    SlotProblem,
-    SlotGradients,
-    "Tensor q, Tensor k, Tensor v, Tensor s, Tensor? g, Tensor? initial_keys, "
-    f"Tensor? initial_values, {SETTINGS}, int checkpoint_level",
-    states=("final_keys", "final_values"),
-    kept=("weights", "chunk_keys", "chunk_values"),
-)
-
-
 def forward(run: Callable[..., Results], p: SlotProblem, want_final_state: bool) -> Results:
     """`run` is a back end's forward pass."""
     first, second = p.passes(*p.writes())
@@ -103,13 +112,19 @@ def forward(run: Callable[..., Results], p: SlotProblem, want_final_state: bool)
     return out, keys, values, weights, kept_keys, kept_values
 
 
-def _summed(shares: Tensor, axis: int, group: int) -> Tensor:
-    """Over each group of query heads, in an order that does not depend on the batch."""
-    if group == 1:
-        return shares
+def _sum_groups(shares: Tensor, axis: int, group: int) -> Tensor:
+    """In an order that does not depend on the batch."""
     first, *others = shares.unflatten(axis, (-1, group)).unbind(axis + 1)
     wide = first.to(torch.promote_types(first.dtype, torch.float32))
     return functools.reduce(torch.add, others, wide).to(shares.dtype).contiguous()
+
+
+def _summed(shares: Tensor, axis: int, group: int) -> Tensor:
+    """Over each group of query heads."""
+    if group == 1:
+        return shares
+    shape = [size // group if n == axis else size for n, size in enumerate(shares.shape)]
+    return computed(_sum_groups, shares, axis, group, like=lambda: shares.new_empty(shape))
 
 
 def _by_group(d: Gradients, group: int) -> Gradients:
@@ -129,18 +144,18 @@ def backward(
     kept_values: Tensor,
 ) -> SlotGradients:
     """`run` is a back end's backward pass."""
-    normalizer = p.normalizer() if p.g is None else None
-    first, second = p.passes(*(normalizer or p).writes())
+    write, gate = p.writes()
+    first, second = p.passes(write, gate)
     kept = kept_values if p.checkpoint_level <= _KEEPS_VALUES else None
     d_weights, ds, dv, dg, d_initial_values, _ = _by_group(
         run(second._replace(q=weights), d_out, d_values, kept), first.group
     )
-    d_logits = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+    d_logits = computed(softmax_gradient, d_weights, weights, -1, weights.dtype)
     del d_weights
     kept = kept_keys if p.checkpoint_level <= _KEEPS_KEYS else None
     d = _by_group(run(first, d_logits, d_keys, kept), first.group)
-    ds, dg = ds.add_(d.k), dg.add_(d.g)
-    if normalizer:
-        ds = normalizer.gradient(ds, dg)
-    d_gate = None if normalizer else dg
+    ds, dg = computed(Tensor.add_, ds, d.k), computed(Tensor.add_, dg, d.g)
+    if p.g is None:
+        ds = computed(normalizer.gradient, p.s, p.cu_seqlens, p.reverse, (write, gate), (ds, dg))
+    d_gate = None if p.g is None else dg
     return SlotGradients(d.q, d.v, dv, ds, d_gate, d.initial_state, d_initial_values)

@@ -31,7 +31,7 @@ def _chunks(p: Problem, slab: Slab) -> Chunks:
 
 
 def _user_layout(p: Problem, states: Tensor) -> Tensor:
-    """Either way."""
+    """From the `[V, K]` of the working states to the user's layout, or back."""
     return states if p.state_v_first else states.mT
 
 
@@ -78,7 +78,7 @@ def _outputs(chunks: Chunks, q: Tensor, scores: Tensor, v: Tensor, entering: Ten
     return (scores @ v).add_((q * chunks.read) @ entering.mT)
 
 
-def forward(p: Problem, want_final_state: bool, keep: bool = False) -> Results:
+def _forward(p: Problem, want_final_state: bool, keep: bool) -> Results:
     """The outputs and, where they are wanted, the final state and the state entering each chunk."""
     out, final = p.empty_results(want_final_state)
     states, kept = _working_states(p, p.initial_state, 1), None
@@ -93,6 +93,10 @@ def forward(p: Problem, want_final_state: bool, keep: bool = False) -> Results:
             slab.write(out, _outputs(chunks, q, chunks.scores(q), v, entering))
     out = out.softmax(-1) if p.transposed else out
     return out, None if final is None else final.copy_(_user_layout(p, states)), kept
+
+
+def forward(p: Problem, want_final_state: bool) -> Results:
+    return _forward(p, want_final_state, keep=False)[:2]
 
 
 def backward(
@@ -135,5 +139,5 @@ def backward(
     return Gradients._make([*d, d_initial, None if p.bonus is None else d_bonus.to(p.bonus.dtype)])
 
 
-slots_forward = functools.partial(slots.forward, forward)
+slots_forward = functools.partial(slots.forward, _forward)
 slots_backward = functools.partial(slots.backward, backward)

@@ -1,9 +1,10 @@
 """Tile sizes for the step kernels: a pure function of the layer, the request and the target."""
 
+import functools
 from dataclasses import dataclass, replace
 
+from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import Target
-from fastweight.runtime.launch import Variant
 
 TREE_SIZES = 16, 32, 64  # the variants of `verify_tree`
 # Those of `walk_tokens`: for one token of a few sequences, of many, and for several tokens.
@@ -48,6 +49,7 @@ def tile_width(channels: int) -> int:
     return max(32, 1 << (channels - 1).bit_length())
 
 
+@functools.cache
 def walk_variants(c: Config, keys_innermost: bool) -> tuple[Variant, ...]:
     line = 32 if keys_innermost else c.key_block
     variants = []
@@ -66,6 +68,7 @@ def _verify_variant(c: Config, tokens: int) -> Variant:
     return Variant(sized, warps, None, c.starts_early)
 
 
+@functools.cache
 def verify_variants(c: Config) -> tuple[Variant, ...]:
     return tuple(_verify_variant(c, tokens) for tokens in TREE_SIZES)
 

@@ -36,7 +36,7 @@ def check_indices(p: Problem, r: Request) -> None:
                 f"lengths of at most {r.longest} (cache_steps, max_seqlen, or the width of "
                 "retrieve_parent_token)"
             )
-            _refuse("cu_seqlens", expected, lengths, lengths > r.longest)
+            _refuse("cu_seqlens", expected, lengths, lengths > int(r.longest))
 
     active = lengths > 0
     if r.accepted is not None:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fastweight.runtime.op import Size
+
 MAX_TREE = 64  # tokens that the kernels can follow parents among: the bits of a mask
 
 
@@ -22,7 +24,7 @@ class Request(NamedTuple):
     rows: Tensor | None = None
     parents: Tensor | None = None  # [N, at least `longest`]
     accepted: Tensor | None = None  # [N]: the token that counts as a sequence's last
-    longest: int | None = None  # a bound on the lengths of packed sequences
+    longest: Size | None = None  # a bound on the lengths of packed sequences
     writes_back: bool = False  # whether the last state replaces the one in the pool
     first_slot: int = 0  # lower slots are padding
     skips_padding: bool = False  # padding then gives zeros, and no snapshots
@@ -42,6 +44,3 @@ class Request(NamedTuple):
     @property
     def writes_pool(self) -> bool:
         return self.writes_back or (self.rows is not None and self.snapshots is None)
-
-
-TENSORS = Request._fields.index("longest")  # how many of the fields, from the first, are tensors

@@ -35,6 +35,12 @@ def _keep_snapshots(r: Request, tokens: Tokens, live: Tensor, states: Tensor) ->
     write_rows(buffer, (rows, steps), wanted, tokens.user_layout(states))
 
 
+def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    out, final = p.empty_results(want_final_state)
+    serve(p, Request(out, final, pool=p.initial_state))
+    return out, final
+
+
 def serve(p: Problem, r: Request) -> None:
     """The bank has a row for each sequence, one for tokens outside all, and maybe one per token."""
     tokens, number = Tokens(p), p.sequences

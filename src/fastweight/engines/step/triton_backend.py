@@ -2,48 +2,100 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from fastweight.engines.delta.config import MAX_KEY_DIM
 from fastweight.engines.delta.problem import Problem
-from fastweight.engines.step.plan import Settings, plan_for
-from fastweight.engines.step.request import Request
-from fastweight.runtime.launch import compile_all
-from fastweight.runtime.metadata import metadata_key
-from fastweight.tiles.gates import Gates
-from fastweight.tiles.pools import Indices, Pool
-from fastweight.tiles.scalars import Scalars
-from fastweight.tiles.sequences import Sequences
-from fastweight.tiles.strided import Strided
+from fastweight.engines.step import config
+from fastweight.engines.step.config import FEW, MANY, SEVERAL, TREE_SIZES
+from fastweight.engines.step.kernels.verify import verify_tree
+from fastweight.engines.step.kernels.walk import walk_tokens
+from fastweight.engines.step.request import MAX_TREE, Request
+from fastweight.runtime.backends import Declined, require_width
+from fastweight.runtime.device import Target, interpreting, multiprocessors_of, target_of
+from fastweight.runtime.plan import Plan
+from fastweight.tiles.gates import gates_of
+from fastweight.tiles.pools import indices_of, pool_of
+from fastweight.tiles.sequences import sequences_of
+from fastweight.tiles.strided import is_readable, strided
 
 
-def _joined(kind: Any, tensors: Any, fields: Any) -> list[Any]:
-    return [None if x is None else kind(x, *f) for x, f in zip(tensors, fields, strict=True)]
+def _config(p: Problem, r: Request, target: Target) -> config.Config:
+    (_, _, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
+    return config.Config(
+        value_heads=heads,
+        group=heads // key_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        key_block=config.tile_width(key_dim),
+        normalize=p.normalize,
+        beta_ceiling=p.beta_ceiling,
+        channel_gate=p.g.ndim == 4,
+        channel_beta=p.beta.ndim == 4,
+        split_gate=p.v.dtype == torch.float32,
+        starts_early=target.vendor == "cuda" and int(target.arch) >= 90 and not interpreting(),
+        writes_back=r.writes_back,
+        first_slot=r.first_slot,
+        first_row=r.first_row,
+        skips_padding=r.skips_padding,
+        spare_tokens=r.spare_tokens,
+        row_per_token=r.rows is not None and r.rows.ndim == 2,
+    )
 
 
-def serve(p: Problem, r: Request) -> None:
-    given: tuple[Any, ...] = *p[:5], p.A_log, p.dt_bias, r.out
-    pools = r.final, r.pool, r.token_states
-    indices = r.slots, r.resume, r.rows, r.parents, r.accepted
-    offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    settings = Settings(
-        p.normalize, p.beta_ceiling, p.state_v_first, bool(p.batch_invariant),
-        r.writes_back, r.first_slot, r.first_row, r.skips_padding, r.spare_tokens,
-    )  # fmt: skip
-    facts, others = (p.v.device, settings, r.longest), (offsets, *pools, *indices)
-    plan = plan_for(*facts, metadata_key(given + others))
-    if plan.copies:
-        given = tuple(x.contiguous() if n in plan.copies else x for n, x in enumerate(given))
-        plan = plan_for(*facts, metadata_key(given + others))
+def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
+    target, v_first, programs = target_of(p.v.device), p.state_v_first, p.sequences * p.v.shape[2]
+    c = _config(p, r, target)
+    shared: dict[str, Any] = {name: strided(getattr(p, name)) for name in "qkv"}
+    shared |= {"gates": gates_of(p), "sequences": sequences_of(p, 0), "scale": p.query_scale}
+    shared |= {"out": strided(r.out), "pool": pool_of(r.pool, v_first)}
+    shared |= {"slots": indices_of(r.slots), "parents": indices_of(r.parents)}
+    written = {"final": pool_of(r.final, v_first), "snapshots": pool_of(r.token_states, v_first)}
 
-    g, beta, A_log, dt_bias, result = given[3:]
-    q, k, v, out = _joined(Strided, (*given[:3], result), plan.tokenwise)
-    gates = Gates(Scalars(g, *plan.g), Scalars(beta, *plan.beta), A_log, dt_bias)
-    shared = q, k, v, gates, Sequences(offsets, *plan.sequences), p.query_scale, out
-    states, places = _joined(Pool, pools, plan.pools), _joined(Indices, indices, plan.indices)
-    arguments = (*shared, *states, *places), (*shared, states[1], places[0], places[3])
-    launcher = plan.launchers[plan.verifies]
-    if not launcher.is_ready:
-        compile_all(
-            [(x, plan.grid, own, 0) for x, own in zip(plan.launchers, arguments, strict=False)]
-        )
-    launcher(plan.grid, arguments[plan.verifies], plan.variant)
-    if r.out is not None and result is not r.out:
-        r.out.copy_(result)
+    verifies = False
+    more = any(written.values()) or c.writes_back or c.skips_padding or c.spare_tokens
+    if (
+        shared["pool"]
+        and shared["slots"]
+        and shared["out"]
+        and not more
+        and config.can_verify(c, target)
+    ):
+        verifies = longest <= TREE_SIZES[-1] and not p.batch_invariant
+        chosen = sum(longest > size for size in TREE_SIZES) if verifies else None
+        for index, variant in enumerate(config.verify_variants(c)):
+            plan.launch(verify_tree, variant, (programs, 1), shared, when=index == chosen)
+
+    chosen = FEW if programs <= 2 * multiprocessors_of(p.v.device) else MANY
+    if p.batch_invariant or p.v.shape[0] * p.v.shape[1] > p.sequences:
+        chosen = SEVERAL
+    states = written["final"] or shared["pool"] or written["snapshots"]
+    indices = {name: indices_of(getattr(r, name)) for name in ("resume", "rows", "accepted")}
+    for index, variant in enumerate(config.walk_variants(c, not states or states.key.value == 1)):
+        grid = programs * -(-c.value_dim // variant.config.value_block), 1
+        walks = index == chosen and not verifies
+        plan.launch(walk_tokens, variant, grid, shared, written, indices, when=walks)
+
+
+def serve(plan: Plan, p: Problem, r: Request) -> None:
+    require_width(p.k, MAX_KEY_DIM)
+    longest = p.v.shape[1]
+    if r.longest is not None and p.cu_seqlens is not None:
+        longest = min(int(r.longest), longest)
+    if r.parents is not None and longest > MAX_TREE:
+        expected = f"a tree of at most {MAX_TREE} tokens, got a bound of {longest}"
+        raise Declined(f"retrieve_parent_token: on the {{}} back end, expected {expected}")
+    # A kernel may read a token after it has written another program's or leaf's output.
+    tokens = p.q, p.k, p.v, p.g, p.beta
+    if r.out is None or (is_readable(r.out) and not plan.may_overlap(r.out, tokens)):
+        return _launch(plan, p, r, longest)
+    out = p.v.new_empty(p.v.shape)
+    _launch(plan, p, r._replace(out=out), longest)
+    plan.compute(Tensor.copy_, r.out, out)
+
+
+def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    out, final = p.empty_results(want_final_state)
+    serve(plan, p, Request(out, final, pool=p.initial_state))
+    return out, final

@@ -1,99 +1,131 @@
-"""The Hopper back end: it allocates the buffers and launches the kernels."""
+"""The Hopper back end: its buffers and launches."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweight.engines.delta import triton_backend
-from fastweight.engines.delta.call import Call
-from fastweight.engines.delta.hopper.config import NARROW
-from fastweight.engines.delta.hopper.plan import HopperPlan, SlabPlan, plan_for
+from fastweight.engines.delta.call import Call, new_like
+from fastweight.engines.delta.config import fits_hopper
+from fastweight.engines.delta.hopper.config import CHAIN_ROWS, NARROW, WIDE, choose_variants
+from fastweight.engines.delta.hopper.kernels.gradients import fused_gradients
+from fastweight.engines.delta.hopper.kernels.maps import MAP_ELEMENTS, chain_maps
+from fastweight.engines.delta.hopper.kernels.norms import NORM_TOKENS, norm_factors
+from fastweight.engines.delta.hopper.kernels.scans import fused_backward, fused_forward
+from fastweight.engines.delta.hopper.kernels.segments import count_cuts, splitting
+from fastweight.engines.delta.hopper.kernels.slabs import slab_of
+from fastweight.engines.delta.hopper.schedule import Load, schedule_scans, size_slabs
 from fastweight.engines.delta.kernels.workspace import SUMS
 from fastweight.engines.delta.problem import Gradients, Problem
-from fastweight.runtime.launch import Launch, compile_all, launch_all
+from fastweight.runtime.backends import Declined
+from fastweight.runtime.device import multiprocessors_of
+from fastweight.runtime.plan import Plan
 from fastweight.tiles.integers import hide
-from fastweight.tiles.strided import Strided
+from fastweight.tiles.strided import STATE_ROWS, strided
 
-states_at = triton_backend.states_at
-_OPENING, _CLOSING = hide(1), hide(0)
-
-
-class _Call(Call[HopperPlan]):
-    norms: Tensor | None = None
-
-    def begin(self) -> list[Launch]:
-        """Make the buffers that scans share, and return the launch for the norms, if any."""
-        plan, self.maps = self.plan, self.plan.kernels.no_maps
-        if plan.map_elements:
-            self.maps = self.maps.new_empty(plan.map_elements)
-        if not self.problem.normalize:
-            return []
-        self.norms = self.q.data.new_empty(plan.norm_elements, dtype=torch.float32)
-        return [
-            (plan.kernels.norms, plan.norm_grid, (self.q, self.k, self.sequences, self.norms), 0)
-        ]
-
-    def scans(self, part: SlabPlan, *own: object) -> list[Launch]:
-        """Without cuts two grids are empty. They stay, so that a long sequence compiles nothing."""
-        plan, kernels = self.plan, self.plan.kernels
-        inputs = self.q, self.k, self.v, self.gates, self.norms, self.sequences, plan.split
-        arguments = *inputs, self.scale, *own, part.slab, self.maps
-        return [
-            (kernels.scan, part.opening_grid, (*arguments, _OPENING), NARROW),
-            (kernels.chain, part.chain_grid, (self.sequences, plan.split, part.slab, self.maps), 0),
-            (kernels.scan, part.scan_grid, (*arguments, _CLOSING), plan.variant),
-        ]
-
-    def gradient_launches(self) -> tuple[list[Launch], Tensor, tuple[Strided, ...], Strided | None]:
-        """The launches, and what they fill: the sums, dq, dk and dv, and the state's gradient."""
-        plan, dtype = self.plan, self.v.data.dtype
-        dq, dk, dv = self.new_keys(), self.new_keys(), self.new_values()
-        d_initial = self.new_d_initial()
-        factors, sums = self.new_vectors(plan.kernels.factors), self.new_vectors(SUMS.value)
-        states, d_states = (self.per_chunk(plan.slab_heads, 128, 128, dtype) for _ in "sd")
-        if plan.errors_shape:
-            errors = [Strided(dv.data.new_empty(plan.errors_shape), *plan.errors) for _ in "eo"]
-
-        launches = self.begin()
-        for part in plan.slabs:
-            if not plan.errors_shape:
-                errors = [Strided(x.data[:, :, part.key_head :], *plan.new_keys) for x in (dq, dk)]
-            kept = *errors, dv, states, d_states, factors
-            launches += self.scans(part, self.d_out, self.initial, self.d_final, d_initial, *kept)
-            given = self.q, self.k, self.d_out, self.sequences, self.scale, part.slab
-            arguments = *given, *kept, sums, dq, dk
-            launches.append((plan.kernels.gradients, part.gradient_grid, arguments, 0))
-        return launches, sums, (dq, dk, dv), d_initial
+_MAP_ELEMENTS, _NORM_TOKENS = MAP_ELEMENTS.value, NORM_TOKENS.value
+_YES, _NO = hide(1), hide(0)
 
 
-def _likely_backward(p: Problem, final: Strided | None) -> list[Launch]:
-    """Launches for one token that need the same kernels as the backward pass probably will."""
-    small = Problem._make([x[:1, :1] for x in p[:5]] + list(p[5:]))._replace(
-        initial_state=None if p.initial_state is None else p.initial_state[:1],
-        cu_seqlens=None if p.cu_seqlens is None else p.cu_seqlens[:2],
-    )
-    d_out, d_final = small.v.new_empty(small.v.shape), None if final is None else final.data[:1]
-    return _Call(plan_for, small, "backward", d_out, d_final).gradient_launches()[0]
+class _Call(Call):
+    def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
+        super().__init__(plan, p, d_out)
+        layer, backward = self.layer, d_out is not None
+        if not fits_hopper(layer):
+            raise Declined
+        self.cut_into_chunks(64)
+        self.variants, self.directions = choose_variants(layer, backward), 2 if backward else 1
+        self.group = layer.value_heads // layer.key_heads
+        load = Load(
+            sequences=self.number,
+            chunks=-(-self.mean_tokens // 64),  # rounded up, so that the last one gets no cut
+            heads=layer.value_heads,
+            backward=backward,
+            multiprocessors=multiprocessors_of(p.v.device),
+            may_cut=not p.batch_invariant,
+        )
+        self.errors_in_place = self.group == 2  # those of a key head's value heads, in dq and dk
+        self.slab_heads = size_slabs(load, self.group, self.errors_in_place)
+        if self.slab_heads < load.heads:
+            load = load._replace(heads=self.slab_heads)
+        self.schedule = schedule_scans(load, ragged=self.packed and self.number > 1)
+
+        size, limit = 64 * self.schedule.size, 64 * self.schedule.limit
+        self.cuts = count_cuts(self.number, self.tokens, self.packed, size)
+        self.segments = self.number + self.cuts
+        self.chains = count_cuts(self.number, self.tokens, self.packed, limit)
+        if self.tokens <= limit:
+            self.cuts = self.chains = 0
+        maps = p.v.new_empty((self.cuts * self.directions * self.slab_heads * _MAP_ELEMENTS,))
+        self.cutting: dict[str, Any] = {
+            "sequences": self.sequences,
+            "split": splitting(size, limit),
+            "maps": maps,
+        }
+        self.norms = self._find_norms() if p.normalize else None
+
+    def _find_norms(self) -> Tensor:
+        rows = self.p.k.shape[0] * self.layer.key_heads
+        norms = self.p.k.new_empty((rows, self.tokens, 2), dtype=torch.float32)
+        grid = rows * -(-self.tokens // _NORM_TOKENS), 1
+        given = {"q": self.q, "k": self.k, "sequences": self.sequences}
+        self.plan.launch(norm_factors, self.variants.plain, grid, **given, norms=norms)
+        return norms
+
+    def scan(self, kernel: Any, first: int, heads: int, **own: Any) -> None:
+        """A slab's three launches. Without cuts, two of the grids are empty."""
+        launch, scans, directions = self.plan.launch, self.variants.scans, self.directions
+        cutting = self.cutting | {"slab": slab_of(first, heads)}
+        given = {"q": self.q, "k": self.k, "v": self.v, "gates": self.gates, "norms": self.norms}
+        shared = own, cutting, given, {"scale": self.p.query_scale, "initial": self.initial}
+        launch(kernel, scans[NARROW], (2 * self.cuts * heads, directions), *shared, opening=_YES)
+        chain_grid = self.chains * heads * 128 // CHAIN_ROWS, directions
+        launch(chain_maps, self.variants.plain, chain_grid, cutting)
+        for variant, programs in (NARROW, 2), (WIDE, 1):
+            grid, chosen = (programs * self.segments * heads, directions), self.schedule.variant
+            launch(kernel, scans[variant], grid, *shared, when=variant == chosen, opening=_NO)
 
 
-def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the final state if it is wanted."""
-    call = _Call(plan_for, p, "outputs and state" if want_final_state else "outputs")
-    if not call.plan.layer.aligned:
-        return triton_backend.forward(p, want_final_state)
-    out, final = call.new_values(), call.new_final() if want_final_state else None
-    launches = call.begin() + call.scans(call.plan.slabs[0], call.initial, final, out)
-    if not call.plan.kernels.scan.is_ready and p.v.requires_grad:
-        compile_all(_likely_backward(p, final) + launches)  # which shortens a cold start
-    launch_all(launches)
-    return out.data, None if final is None else final.data
+    out, final = p.empty_results(want_final_state)
+    results = {"out": strided(out), "final": strided(final, STATE_ROWS)}
+    _Call(plan, p).scan(fused_forward, 0, p.v.shape[2], **results)
+    return out, final
 
 
-def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """All gradients."""
-    call = _Call(plan_for, p, "backward", d_out, d_final_state)
-    if not call.plan.layer.aligned:
-        return triton_backend.backward(p, d_out, d_final_state)
-    launches, sums, tokenwise, d_initial = call.gradient_launches()
-    launch_all(launches)
-    del launches  # and the states with them
-    return call.finish_gradients(call.plan.kernels.gate_gradients, sums, tokenwise, d_initial)
+    call, (rows, tokens, heads, _) = _Call(plan, p, d_out), p.v.shape
+    variant, size, sums = call.variants.gradients, call.slab_heads, call.new_vectors(SUMS.value)
+    dq, dk, dv = map(new_like, (p.q, p.k, p.v))
+    d_final, d_initial = strided(d_final_state, STATE_ROWS), new_like(p.initial_state, STATE_ROWS)
+    shared = {"d_out": call.d_out, "dv": dv, "factors": call.new_vectors(variant.config.factors)}
+    shared |= {name: call.per_chunk(size, 128, 128, p.v.dtype) for name in ("states", "d_states")}
+    errors = [strided(p.v.new_empty((rows, tokens, -(-size // 2), 128))) for _ in range(2)]
+    for first in range(0, heads, size):
+        count = min(size, heads - first)
+        if call.errors_in_place:
+            errors = [x._replace(data=x.data[:, :, first // 2 :]) for x in (dq, dk)]
+        shared["even_errors"], shared["odd_errors"] = errors
+        call.scan(fused_backward, first, count, **shared, d_final=d_final, d_initial=d_initial)
+        plan.launch(
+            fused_gradients,
+            variant,
+            (min(multiprocessors_of(p.v.device), call.slots * count // call.group), 1),
+            **shared,
+            q=call.q,
+            k=call.k,
+            sequences=call.sequences,
+            scale=p.query_scale,
+            slab=slab_of(first, count),
+            sums=sums,
+            dq=dq,
+            dk=dk,
+        )
+    return call.finish_gradients(sums, dq=dq, dk=dk, dv=dv, d_initial=d_initial)
+
+
+def states_at(*_: Any) -> Tensor:
+    """The forward scan writes no state for each chunk."""
+    raise Declined

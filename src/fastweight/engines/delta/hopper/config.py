@@ -1,9 +1,11 @@
 """What the Hopper kernels are specialised on: a pure function of the layer."""
 
+import functools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fastweight.engines.delta.config import Layer
-from fastweight.runtime.launch import Variant
+from fastweight.runtime.compile import Variant
 
 NARROW, WIDE = range(2)  # the variants of a scan kernel
 CHAIN_ROWS = 16  # of a state, in one program of `chain_maps`
@@ -43,11 +45,17 @@ def segment_shares(backward: bool) -> int:
     return 4 if backward else 8
 
 
-def base_config(layer: Layer, backward: bool) -> Config:
-    options = layer.normalize, layer.beta_ceiling, layer.state_v_first
-    group = layer.value_heads // layer.key_heads
-    shares, factors = segment_shares(backward), 4 if layer.normalize else 2
-    return Config(layer.value_heads, group, *options, backward, shares, factors)
+def _base_config(layer: Layer, backward: bool) -> Config:
+    return Config(
+        value_heads=layer.value_heads,
+        group=layer.value_heads // layer.key_heads,
+        normalize=layer.normalize,
+        beta_ceiling=layer.beta_ceiling,
+        state_v_first=layer.state_v_first,
+        backward=backward,
+        shares=segment_shares(backward),
+        factors=4 if layer.normalize else 2,
+    )
 
 
 def _scan_config(base: Config, carriers: int, maps: bool) -> Config:
@@ -67,7 +75,15 @@ def _scan_config(base: Config, carriers: int, maps: bool) -> Config:
     )
 
 
-def scan_variants(base: Config) -> tuple[Variant, ...]:
-    """In the order `NARROW`, `WIDE`."""
+class Variants(NamedTuple):
+    scans: tuple[Variant, Variant]  # `NARROW` and `WIDE`
+    gradients: Variant
+    plain: Variant  # of the kernels that are the same in both passes
+
+
+@functools.cache
+def choose_variants(layer: Layer, backward: bool) -> Variants:
+    base = _base_config(layer, backward)
     narrow = replace(_scan_config(base, 1, False), for_maps=_scan_config(base, 2, True))
-    return Variant(narrow, 4, 128), Variant(_scan_config(base, 2, False), 4, 128)
+    scans = Variant(narrow, 4, 128), Variant(_scan_config(base, 2, False), 4, 128)
+    return Variants(scans, Variant(base, 4, 168), Variant(_base_config(layer, False), 4))

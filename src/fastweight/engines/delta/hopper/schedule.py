@@ -6,6 +6,7 @@ makes more programs, at the price of an opening launch. The lengths stay on the 
 takes them to be equal.
 """
 
+import functools
 from typing import NamedTuple
 
 from fastweight.engines.delta.hopper.config import NARROW, WIDE, segment_shares
@@ -55,21 +56,37 @@ class Load(NamedTuple):
         scans = self.sequences * self.heads * (2 if self.backward else 1)
         return -(-scans * programs_per_scan // self.multiprocessors)
 
-    def duration(self, variant: int, parts: int) -> float:
+    def cost(self, variant: int, parts: int) -> tuple[float, float]:
+        """Microseconds: a fixed part, and one for each chunk of a sequence."""
         width, step = 2 if variant == NARROW else 1, self.steps[variant]
         if parts == 1:
-            return self._rounds(width) * (_START + self.chunks * step)
-        size, cuts = self.chunks / (parts + 1 / segment_shares(self.backward)), parts - 1
-        opening = self._rounds(2 * cuts) * (_START + size * self.steps.maps)
-        chain = _START + (cuts - 1) * _CHAINED
-        return opening + chain + self._rounds(width * cuts) * (_START + size * step)
+            return self._rounds(width) * _START, self._rounds(width) * step
+        cuts = parts - 1
+        opening, rest = self._rounds(2 * cuts), self._rounds(width * cuts)
+        fixed = (opening + 1 + rest) * _START + (cuts - 1) * _CHAINED
+        segments = parts + 1 / segment_shares(self.backward)
+        return fixed, (opening * self.steps.maps + rest * step) / segments
 
-    def quickest(self) -> tuple[int, int]:
-        """The variant and the number of parts."""
+    def quickest(self) -> tuple[float, int, int]:
+        """The duration, the variant and the number of parts."""
         most = min(_MOST_PARTS, self.chunks // _LEAST_SEGMENT) if self.may_cut else 1
-        counts = [1, *range(3, most + 1)]  # two segments would only run one after the other
-        choices = [(variant, parts) for parts in counts for variant in (WIDE, NARROW)]
-        return min(choices, key=lambda choice: self.duration(*choice))
+        choices = _choices(self.sequences * self.heads, self.backward, self.multiprocessors)[
+            : 2 * max(most - 1, 1)
+        ]
+        durations = [fixed + self.chunks * each for fixed, each, _, _ in choices]
+        return (least := min(durations)), *choices[durations.index(least)][2:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _choices(
+    scans: int, backward: bool, multiprocessors: int
+) -> list[tuple[float, float, int, int]]:
+    """Costs, variants and parts, for any length. Two parts would only run one after the other."""
+    load, counts = (
+        Load(1, 0, scans, backward, multiprocessors, True),
+        (1, *range(3, _MOST_PARTS + 1)),
+    )
+    return [(*load.cost(variant, n), variant, n) for n in counts for variant in (WIDE, NARROW)]
 
 
 def size_slabs(load: Load, group: int, errors_in_place: bool) -> int:
@@ -81,13 +98,13 @@ def size_slabs(load: Load, group: int, errors_in_place: bool) -> int:
     if not load.backward or load.sequences * load.chunks * load.heads <= _SMALL:
         return load.heads
     half = load._replace(heads=-(-load.heads // group // 2) * group)
-    whole_time, half_time = (x.duration(*x.quickest()) for x in (load, half))
+    whole_time, half_time = load.quickest()[0], half.quickest()[0]
     return load.heads if errors_in_place and 2 * half_time > 1.2 * whole_time else half.heads
 
 
 def schedule_scans(load: Load, ragged: bool) -> Schedule:
     """`ragged` says that the lengths may differ."""
-    variant, parts = load.quickest()
+    duration, variant, parts = load.quickest()
     if parts > 1:
         size = -(-load.chunks // parts)
         return Schedule(variant, size, 2 * size)
@@ -95,5 +112,5 @@ def schedule_scans(load: Load, ragged: bool) -> Schedule:
         return Schedule(variant)
     # One sequence may still outlast all the rest. Its maps cost about as much as its scan, so it
     # is cut only if it is well over twice what a multiprocessor would do anyway.
-    share = max(int(load.duration(variant, 1) / load.steps[variant]), _LEAST_SEGMENT)
+    share = max(int(duration / load.steps[variant]), _LEAST_SEGMENT)
     return Schedule(variant, share, 5 * share // 2)

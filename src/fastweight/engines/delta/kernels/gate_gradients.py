@@ -1,5 +1,6 @@
 """The gradients of g, beta, `A_log` and `dt_bias`, from the sums of `chunk_gradients`."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from fastweight.engines.delta.kernels.workspace import (
     Vectors,
     load_row,
 )
-from fastweight.runtime.launch import Variant
+from fastweight.runtime.compile import Variant
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
 from fastweight.tiles.scalars import Scalars, store_scalars
@@ -33,6 +34,7 @@ class GateConfig:
     beta_ceiling: int | None
 
 
+@functools.cache
 def gate_variant(layer: Layer, chunk: int) -> Variant:
     heads = math.gcd(layer.value_heads, 8)
     return Variant(GateConfig(layer.value_heads, heads, chunk, layer.beta_ceiling), -(-heads // 2))

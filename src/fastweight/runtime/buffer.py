@@ -1,0 +1,170 @@
+"""What checks and back ends see in place of a tensor while a call is planned."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastweight.runtime.settings import BACKEND, INVARIANCE
+
+ALIGNMENT = 16  # bytes: the widest load, and what Triton specialises a pointer on
+T = TypeVar("T")
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in shape[::-1]:
+        strides.append(step)
+        step *= size or 1
+    return tuple(strides[::-1])
+
+
+class Buffer:
+    """A tensor's metadata, with those of its methods that can be put in a plan.
+
+    Code that takes a `Tensor` and uses no others works on a buffer too. At each call, tensor
+    number `index` stands behind it. A view lies `offset` bytes into that, and `take` makes it.
+    """
+
+    __slots__ = "address", "device", "dtype", "index", "plan", "requires_grad", "shape", "strides"
+    offset = 0
+    take: Callable[[Tensor], Tensor] | None = None
+
+    def __init__(
+        self,
+        plan: Any,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        address: int = 0,
+        requires_grad: bool = False,
+    ) -> None:
+        self.plan, self.shape, self.strides, self.dtype = plan, shape, strides, dtype
+        self.device, self.address, self.requires_grad = device, address, requires_grad
+        self.index = len(plan.buffers)
+        plan.buffers.append(self)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a buffer has no values")
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def data_ptr(self) -> int:
+        """Only its remainder by `ALIGNMENT` is known."""
+        return self.address
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def new_empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "Buffer":
+        """It is allocated before its first use, and freed after its last unless it is returned."""
+        shape = tuple(shape)
+        return Buffer(self.plan, shape, dense_strides(shape), dtype or self.dtype, self.device)
+
+    def new_full(self, shape: Sequence[int], value: float, dtype: Any = None) -> "Buffer":
+        x = self.new_empty(shape, dtype)
+        self.plan.compute(Tensor.fill_, x, value)
+        return x
+
+    def to(self, dtype: torch.dtype) -> "Buffer":
+        if dtype == self.dtype:
+            return self
+        return self.plan.compute(Tensor.to, self, dtype, like=self.new_empty(self.shape, dtype))
+
+    def contiguous(self) -> "Buffer":
+        dense = dense_strides(self.shape)
+        if self.strides == dense or 0 in self.shape:
+            return self
+        if all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)):
+            return self
+        return self.plan.compute(Tensor.contiguous, self, like=self.new_empty(self.shape))
+
+    def _viewed(self, take: Callable[[Tensor], Tensor]) -> "Buffer":
+        """A view costs a kernel nothing but an offset. `take` may also turn out to copy."""
+        whole = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        part = take(whole)
+        if part.untyped_storage() is not whole.untyped_storage():
+            return self.plan.compute(take, self, like=self.new_empty(part.shape))
+        return View(self, part, take)
+
+    def __getitem__(self, index: Any) -> "Buffer":
+        return self._viewed(lambda x: x[index])
+
+    def reshape(self, shape: Sequence[int]) -> "Buffer":
+        return self if self.shape == shape else self._viewed(lambda x: x.reshape(shape))
+
+    def expand(self, *shape: int) -> "Buffer":
+        return self._viewed(lambda x: x.expand(shape))
+
+    def view(self, dtype: torch.dtype) -> "Buffer":
+        return self._viewed(lambda x: x.view(dtype))
+
+
+class View(Buffer):
+    def __init__(self, whole: Buffer, part: Tensor, take: Callable[[Tensor], Tensor]) -> None:
+        self.plan, self.device, self.index = whole.plan, whole.device, whole.index
+        self.shape, self.strides, self.dtype = part.shape, part.stride(), part.dtype
+        skipped, outer = int(part.storage_offset()) * part.itemsize, whole.take
+        self.offset, self.address = whole.offset + skipped, (whole.address + skipped) % ALIGNMENT
+        self.take = take if outer is None else lambda x: take(outer(x))
+        self.requires_grad = whole.requires_grad
+
+
+def is_tensor(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, (Buffer, Tensor))
+
+
+def computed(function: Callable[..., T], x: Any, *others: Any, like: Any = None) -> T:
+    """`function(x, *others)`, or for a buffer that as a part of its plan.
+
+    `like()` gives empty results. By default there is one, with the shape and dtype of x.
+    """
+    if not isinstance(x, Buffer):
+        return function(x, *others)
+    return x.plan.compute(function, x, *others, like=like() if like else x.new_empty(x.shape))
+
+
+def performed(function: Callable[..., Any], x: Any, *others: Any) -> None:
+    """The same for a function that only writes to its arguments."""
+    if isinstance(x, Buffer):
+        x.plan.compute(function, x, *others)
+    else:
+        function(x, *others)
+
+
+def forced_backend(x: Any) -> str | None:
+    """What `use_backend` says for the call that has the argument x."""
+    return x.plan.settings.forced if isinstance(x, Buffer) else BACKEND.get()
+
+
+def wanted_invariance(x: Any) -> bool | None:
+    """The same for `batch_invariant`."""
+    return x.plan.settings.invariant if isinstance(x, Buffer) else INVARIANCE.get()
+
+
+def buffers_in(x: Any) -> list[Buffer]:
+    """Those in nested tuples."""
+    values = [x]
+    for value in values:  # which grows
+        if isinstance(value, tuple):
+            values += value
+    return [value for value in values if isinstance(value, Buffer)]
+
+
+def with_tensors(x: Any, tensors: list[Any]) -> Any:
+    """Nested tuples, with a call's tensors in place of their buffers."""
+    if isinstance(x, Buffer):
+        return tensors[x.index] if x.take is None else x.take(tensors[x.index])
+    if isinstance(x, tuple):
+        return tuple.__new__(type(x), [with_tensors(field, tensors) for field in x])
+    return x

@@ -1,0 +1,1 @@
+"""What `check`, `bench` and the tests share: cases, error bounds, and the operators' records."""

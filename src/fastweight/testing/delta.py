@@ -1,0 +1,104 @@
+"""Cases of the delta rules: seeded inputs, and the least work they take."""
+
+import functools
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch.nn.functional import logsigmoid, normalize
+
+from fastweight import reference
+from fastweight.testing.accuracy import DifferentiableCase
+from fastweight.testing.inputs import DTYPES, Arguments, Noise, describe_lengths
+
+
+@dataclass(frozen=True)
+class DeltaCase(DifferentiableCase):
+    """A call of `chunk_gated_delta_rule`, or of a recurrent form."""
+
+    lengths: tuple[int, ...]
+    key_heads: int = 16
+    value_heads: int = 32
+    key_dim: int = 128
+    value_dim: int = 128
+    dtype: str = "bf16"
+    fused: bool = False  # the norm and both gate activations are in the kernel
+    packed: bool = True  # else the lengths are equal, and a dense batch
+    state_v_first: bool = False
+    recurrent: bool = False
+    channel_gate: bool = False  # KDA, which has only the recurrent form
+    reference = staticmethod(reference.gated_delta_rule)
+
+    @property
+    def function(self) -> str:
+        if self.channel_gate:
+            return "fused_recurrent_kda"
+        return ("fused_recurrent" if self.recurrent else "chunk") + "_gated_delta_rule"
+
+    @property
+    def layer(self) -> "DeltaCase":
+        """Cases with the same layer take the same kernels."""
+        return self.but(lengths=())
+
+    def __str__(self) -> str:
+        words = [f"{self.key_heads}/{self.value_heads}", describe_lengths(self.lengths)]
+        if (self.key_dim, self.value_dim) != (128, 128):
+            words.append(f"dims {self.key_dim}/{self.value_dim}")
+        flags = {
+            self.dtype: self.dtype != "bf16",
+            "kda": self.channel_gate,
+            "recurrent": self.recurrent,
+            "fused": self.fused,
+            "dense": not self.packed,
+            "v-first": self.state_v_first,
+        }
+        return " ".join(words + [word for word, shown in flags.items() if shown])
+
+    def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
+        """Unit q and k, mild gates with no decay on every fourth head, and an initial state."""
+        dtype = DTYPES[self.dtype]
+        randn = functools.partial(
+            Noise(seed, device), dtype=torch.promote_types(dtype, torch.float32)
+        )
+        number, heads = len(self.lengths), self.value_heads
+        tokens = (1, sum(self.lengths)) if self.packed else (number, self.lengths[0])
+        q, k = (randn(*tokens, self.key_heads, self.key_dim) for _ in "qk")
+        v, gates = (
+            randn(*tokens, heads, self.value_dim),
+            (heads, self.key_dim)[: 1 + self.channel_gate],
+        )
+        g, beta = randn(*tokens, *gates), randn(*tokens, heads)
+        dims = self.key_dim, self.value_dim
+        state = randn(number, heads, *(dims[::-1] if self.state_v_first else dims))
+        options: Arguments = {"output_final_state": True}
+        if self.fused:
+            options |= {"A_log": randn(heads) - 3, "dt_bias": randn(*gates).flatten()}
+            options |= dict.fromkeys(
+                ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"),
+                True,
+            )
+        else:
+            q, k = normalize(q, dim=-1), normalize(k, dim=-1)
+            g, beta = logsigmoid(g) / 16, beta.sigmoid()
+            g[:, :, ::4] = 0
+        if self.packed:
+            options["cu_seqlens"] = torch.tensor([0, *accumulate(self.lengths)], device=device)
+        if self.state_v_first:
+            options["state_v_first"] = True
+        q, k, v = (x.to(dtype) for x in (q, k, v))
+        return {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": state, **options}
+
+    def compulsory_bytes(self, backward: bool) -> int:
+        """Each pass reads its inputs once and writes its results once."""
+        tokens, size = sum(self.lengths), DTYPES[self.dtype].itemsize
+        values = tokens * self.value_heads * self.value_dim * size
+        state = len(self.lengths) * self.value_heads * self.key_dim * self.value_dim * 4
+        gates = self.value_heads * 4 * (1 + (self.key_dim if self.channel_gate else 1))
+        keys_and_gates = tokens * (2 * self.key_heads * self.key_dim * size + gates)
+        inputs, outputs = keys_and_gates + values + state, values + state
+        return 3 * inputs + 2 * outputs if backward else inputs + outputs
+
+    def compulsory_flops(self, backward: bool) -> int:
+        """Three products with the state per token, and two more for the gradient of each."""
+        products = sum(self.lengths) * self.value_heads * (9 if backward else 3)
+        return 2 * products * self.key_dim * self.value_dim

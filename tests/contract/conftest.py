@@ -1,0 +1,83 @@
+"""Every test here runs for each operator's record, on each back end that has kernels for it."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from support.backends import forcing
+from support.helpers import DEVICE, assert_within_bounds
+
+from fastweight.testing.accuracy import random_cotangents
+from fastweight.testing.records import RECORDS
+
+# The sizes that the engines' own tests have too, so that they share their kernels.
+_SIZES = {
+    "chunked": {},
+    "diagonal": {"key_dim": 64, "value_dim": 64, "state_v_first": False},
+    "recurrent": {"key_dim": 32, "value_dim": 16},
+    "serving": {"key_dim": 32, "value_dim": 16},
+}
+_FUSED = {"fused": True, "state_v_first": True}
+# Options that take other paths: changes to the case, and then to the arguments.
+_VARIANTS = {
+    "fused": ("chunk_gated_delta_rule", _FUSED, {}),
+    "fused kda": ("fused_recurrent_kda", _FUSED, {}),
+    "abc": ("chunk_gsa", {}, {"g": None, "checkpoint_level": 0}),
+}
+
+
+class Subject(NamedTuple):
+    name: str
+    changes: dict
+    options: dict
+
+    @property
+    def family(self):
+        return RECORDS[self.name].family
+
+    def case(self, lengths=(3, 5), **changes):
+        heads = {"heads": 2} if self.name.endswith("gla") else {}
+        sizes = _SIZES[self.family] | heads | self.changes
+        return RECORDS[self.name].case.but(lengths=tuple(lengths), **sizes | changes)
+
+    def make(self, lengths=(3, 5), **changes):
+        """Arguments for a call."""
+        return self.case(lengths, **changes).arguments(DEVICE) | self.options
+
+    def run(self, arguments, wrap=lambda function: function, cotangents=None):
+        """Its results, with gradients if it has any."""
+        return self.case().run(arguments, wrap, cotangents)
+
+    def cotangents(self, arguments):
+        return {} if self.family == "serving" else random_cotangents(arguments)
+
+    def assert_accurate(self, arguments, results=None):
+        results = results or self.run(arguments)
+        plain = {name: x for name, x in arguments.items() if name != "checkpoint_level"}
+        assert_within_bounds(results, self.case().exact(plain), arguments["v"].dtype)
+        return results
+
+
+def pytest_generate_tests(metafunc):
+    """`subject` is each operator. `variant` adds the variants, and `trained` drops serving."""
+    subjects = {name: Subject(name, {}, {}) for name in RECORDS}
+    variants = subjects | {label: Subject(*fields) for label, fields in _VARIANTS.items()}
+    trained = {label: x for label, x in variants.items() if x.family != "serving"}
+    for fixture, chosen in {"subject": subjects, "variant": variants, "trained": trained}.items():
+        if fixture in metafunc.fixturenames:
+            runs = [
+                pytest.param(x, backend, id=f"{label}-{backend}")
+                for label, x in chosen.items()
+                for backend in ("torch", "triton", "hopper")[: 2 + (x.family == "chunked")]
+            ]
+            metafunc.parametrize((fixture, "backend"), runs, indirect=["backend"])
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    yield from forcing(request.param, monkeypatch)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

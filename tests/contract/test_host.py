@@ -1,0 +1,125 @@
+"""Promises: no host synchronisation; no recompile; bad input is refused, with nothing written."""
+
+import re
+
+import pytest
+import torch
+from support.helpers import assert_identical
+
+from fastweight.runtime import checks
+from fastweight.testing.accuracy import INITIAL_PAIR, differentiable
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16, 128, 4096])
+def test_a_graph_replays_with_new_lengths(variant, backend, tokens):
+    if tokens > 16 and variant.family in ("serving", "recurrent"):
+        pytest.skip("for short sequences")
+    arguments = variant.make([tokens // 2] * 2)
+    if "retrieve_parent_token" in arguments:  # room for one sequence to get all tokens
+        arguments["retrieve_parent_token"] = variant.make([tokens] * 2)["retrieve_parent_token"]
+    cotangents, graph = variant.cotangents(arguments), torch.cuda.CUDAGraph()
+    variant.run(arguments, cotangents=cotangents)
+    with torch.cuda.graph(graph):
+        results = variant.run(arguments, cotangents=cotangents)
+    for boundary in tokens, 5:
+        arguments["cu_seqlens"][1] = boundary
+        if "accepted_token" in arguments:
+            arguments["accepted_token"].copy_(arguments["cu_seqlens"].diff() - 1)
+        graph.replay()
+        assert_identical(results, variant.run(arguments, cotangents=cotangents))
+    if tokens <= 128 or variant.family == "diagonal":
+        variant.assert_accurate(arguments, results)
+
+
+@pytest.mark.gpu
+def test_no_host_synchronisation(variant, backend):
+    arguments = variant.make((0, 64, 0, 6))
+    cotangents = variant.cotangents(arguments)
+    expected = variant.run(arguments, cotangents=cotangents)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = variant.run(arguments, cotangents=cotangents)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical(results, expected)
+
+
+@pytest.mark.gpu
+def test_it_runs_on_the_current_stream(subject, backend):
+    arguments = subject.make()
+    expected = subject.run(arguments)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(arguments["v"])
+        torch.cuda._sleep(10**8)
+        results = subject.run(arguments | {"v": late.copy_(arguments["v"])})
+    torch.cuda.synchronize()
+    assert_identical(results, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_no_recompile(subject, backend, monkeypatch, packed):
+    if backend == "torch":
+        pytest.skip("it has no kernels")
+    import triton
+
+    lengths = 1, 2, 15, 16, 17, 63, 64, 256, 1000, 8192
+    if subject.family == "serving" or "kda" in subject.name:  # trees, and gradients in Python
+        lengths = 1, 2, 3, 4, 15, 16, 17, 32, 33, 64
+    subject.run(subject.make((60, 60), packed=packed))
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"])
+    )
+    for length in lengths:
+        for number in 1, 2, 3, 16, 70:
+            if "kda" not in subject.name or not packed or number * length < 100:
+                subject.run(subject.make([length] * number, packed=packed))
+    assert compiled == []
+
+
+def test_metadata_is_checked_once(variant, backend, monkeypatch):
+    arguments, checked = variant.make((3,)), []
+    monkeypatch.setattr(checks, "_matches", lambda *_: checked.append(True) or True)
+    variant.run(arguments)
+    assert checked
+    checked.clear()
+    variant.run(variant.make((3,)))
+    assert not checked
+
+
+FAULTS = {
+    "dtype": lambda x: x.bool(),
+    "shape": lambda x: x[None, None],
+    "device": lambda x: x.to("meta"),
+    "type": lambda x: x.tolist(),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_bad_tensor_is_named(subject, backend, fault):
+    """After a good call, whose plan must not serve it."""
+    good = subject.make((3,))
+    subject.run(good)
+    names = [name for name, x in good.items() if torch.is_tensor(x)]
+    for name in names[1:] if fault == "device" else names:  # the first one sets the device
+        shown = f"initial_state[{INITIAL_PAIR.index(name)}]" if name in INITIAL_PAIR else name
+
+        def spoiled(function, name=name):
+            def call(**arguments):
+                if name in INITIAL_PAIR:
+                    pair = zip(INITIAL_PAIR, arguments["initial_state"], strict=True)
+                    arguments["initial_state"] = [
+                        FAULTS[fault](x) if n == name else x for n, x in pair
+                    ]
+                elif name in arguments:
+                    arguments[name] = FAULTS[fault](arguments[name])
+                return function(**arguments)
+
+            return call
+
+        with pytest.raises(ValueError, match=f"^{re.escape(shown)}: expected .*, got "):
+            subject.run(good, spoiled)
+    assert_identical(differentiable(good), differentiable(subject.make((3,))))

@@ -1,0 +1,109 @@
+"""Every way that a scan can be spread over a GPU gives the same results."""
+
+import dataclasses
+
+import pytest
+import torch
+from support.helpers import DEVICE, ON_GPU, assert_accurate, make
+
+pytest.importorskip("triton")
+
+from fastweight import use_backend
+from fastweight.engines.delta import torch_backend
+from fastweight.engines.delta import triton_backend as kernels
+from fastweight.engines.delta.config import Layer, choose_configs
+from fastweight.engines.delta.schedule import ScanSchedule, schedule_scan
+from fastweight.runtime.device import TARGETS, target_of
+from fastweight.runtime.steps import gathered_steps
+
+
+@pytest.fixture
+def replan(monkeypatch, triton_backend):
+    """Replaces a function that plans are made with."""
+
+    return lambda name, function: monkeypatch.setattr(kernels, name, function)
+
+
+def forced(variant=0, segments=1):
+    def schedule(configs, sequences, chunks, backward, multiprocessors):
+        if variant >= len(configs) or (segments > 1 and not configs[0].splits):
+            pytest.skip("not used on this GPU")
+        c = configs[variant]
+        blocks = sequences * c.value_heads * c.state_rows // c.value_block
+        extra = sequences * c.value_heads * c.key_block // c.value_block
+        return ScanSchedule(variant, blocks, 1 if backward else segments, blocks + extra)
+
+    return schedule
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("variant", [0, 1])
+def test_scan_widths(replan, variant, dtype):
+    replan("schedule_scan", forced(variant))
+    assert_accurate(make([0, 300, 5], dtype=dtype, fused=variant == 1, state_v_first=variant == 1))
+
+
+@pytest.mark.parametrize(
+    ("segments", "options"),
+    [
+        (2, {}),
+        (4, {"dtype": "fp16", "fused": True, "state_v_first": True}),
+        (7, {"dims": (100, 100)}),
+        (3, {"dims": (48, 48)}),
+    ],
+    ids=str,
+)
+def test_segments(replan, segments, options):
+    replan("schedule_scan", forced(segments=segments))
+    arguments = make([0, 300, 5], **options)
+    results = assert_accurate(arguments)
+    assert torch.equal(results["final_state"][0], arguments["initial_state"][0])
+
+
+def test_segments_keep_a_state_that_barely_changes(replan):
+    replan("schedule_scan", forced(segments=12))
+    arguments = make([768], dims=(64, 64), packed=False)
+    arguments |= {"g": torch.full_like(arguments["g"], -2e-5), "beta": arguments["beta"] * 1e-4}
+    assert_accurate(arguments)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "gfx942"])
+@pytest.mark.parametrize(
+    ("dims", "dtype"), [((128, 128), "bf16"), ((256, 64), "bf16"), ((128, 32), "fp32")], ids=str
+)
+def test_the_tile_sizes_of_other_gpus(replan, target, dims, dtype):
+    if ON_GPU and target_of(DEVICE).shared_memory < 2 * TARGETS["sm_89"].shared_memory:
+        pytest.skip("they may not fit on this GPU")
+
+    def configs(layer, _):
+        (config,) = choose_configs(layer, TARGETS[target])
+        # Pipelining narrow state blocks races on Hopper, which is why it never gets them.
+        return (dataclasses.replace(config, state_stages=1),)
+
+    replan("choose_configs", configs)
+    assert_accurate(make([3, 67], dims=dims, dtype=dtype))
+
+
+def test_long_sequences_with_few_heads_are_split_and_full_grids_are_not():
+    def schedule(heads, sequences, chunks):
+        configs = choose_configs(Layer(heads, heads, 128, 128, torch.bfloat16), TARGETS["sm_90"])
+        return schedule_scan(configs, sequences, chunks, False, 132)
+
+    assert schedule(8, 1, 512).segments > 4
+    assert schedule(8, 1, 4).segments == 1
+    assert schedule(32, 8, 512) == ScanSchedule(variant=1, programs=256)
+
+
+def test_variants_share_their_workspace_layout():
+    base, wide = choose_configs(Layer(16, 32, 128, 256, torch.bfloat16), TARGETS["sm_90"])
+    assert dataclasses.replace(wide, value_block=64, scan_warps=4, splits=True) == base
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp64"])
+def test_the_pytorch_plan_for_offsets_on_a_device(monkeypatch, dtype):
+    def plan(batch, tokens, offsets, chunk, lanes):
+        return gathered_steps(tokens, offsets, chunk)
+
+    monkeypatch.setattr(torch_backend, "plan_steps", plan)
+    with use_backend("torch"):
+        assert_accurate(make([0, 64, 0, 6, 130, 56, 0], dtype=dtype, fused=True))

@@ -1,0 +1,141 @@
+"""Promises for the diagonal family: any shape, however it is spread over a GPU."""
+
+import pytest
+import torch
+from support.diagonal import (
+    assert_accurate,
+    each_model,
+    exact_results,
+    gate_of,
+    make,
+    operator_for,
+    part_of,
+    run,
+)
+from support.helpers import DEVICE, ON_GPU, assert_identical, assert_within_bounds
+
+import fastweight
+from fastweight.testing.accuracy import evaluate, random_cotangents
+
+CONFIG = "fastweight.engines.diagonal.config"  # by name, as it needs Triton
+
+
+@each_model
+@pytest.mark.parametrize("length", [0, 1, 63])
+def test_dense_batches(portable_backend, model, length):
+    assert_accurate(make(model, [length] * 2, packed=False))
+
+
+@each_model
+def test_every_short_length(portable_backend, model):
+    arguments = make(model, range(18), heads=1, group=1)
+    results, offsets = assert_accurate(arguments), arguments["cu_seqlens"].tolist()
+    for n in 1, 2, 8, 9, 16, 17:  # an error in a short one must not hide among the rest
+        place = slice(offsets[n], offsets[n + 1]), slice(n, n + 1)
+        alone = part_of(arguments, *place) | {"cu_seqlens": torch.tensor([0, n], device=DEVICE)}
+        exact = assert_accurate(alone, part_of(random_cotangents(arguments), *place))
+        torch.testing.assert_close(part_of(results, *place)["o"], exact["o"], atol=0.02, rtol=0.02)
+
+
+SIZES = [
+    ("rwkv6", (48, 48), "bf16", 0),
+    ("rwkv6", (100, 100), "bf16", 0),
+    ("rwkv6", (17, 1), "fp16", 0),
+    ("gla", (96, 192), "bf16", 0),
+    ("gla", (256, 512), "bf16", 0),
+    ("gla", (100, 48), "fp32", 0),
+    ("gla", (256, 20), "fp32", 0),
+    ("gsa", (100, 48), "bf16", 20),
+    ("gsa", (96, 192), "bf16", 128),
+    ("gsa", (512, 512), "bf16", 64),
+    ("gsa", (640, 640), "bf16", 64),
+]
+
+
+@pytest.mark.parametrize(("model", "dims", "dtype", "slots"), SIZES, ids=str)
+def test_head_sizes(portable_backend, model, dims, dtype, slots):
+    options = {"heads": 2 if ON_GPU else 1, "group": 1, "slots": slots}
+    arguments = make(model, [3, 67], dims, dtype, **options)
+    gate_of(arguments)[:, 1] *= 1000
+    assert_accurate(arguments)
+    assert_accurate(make(model, [2], dims, dtype, **options) | {"reverse": False})
+
+
+@pytest.mark.parametrize(("model", "sizes"), [("gla", {"dims": (300, 8)}), ("gsa", {"slots": 300})])
+def test_too_many_decays_for_the_kernels_go_to_pytorch(model, sizes):
+    assert_accurate(make(model, [70], **sizes))
+
+
+@each_model
+def test_empty_sequences_pass_states_and_gradients_through(portable_backend, model):
+    arguments = make(model, [0, 64, 0, 6])
+    assert arguments["cu_seqlens"].tolist() == [0, 0, 64, 64, 70]
+    results, cotangents = assert_accurate(arguments), random_cotangents(arguments)
+    for final in cotangents.keys() - {"o"}:
+        initial = final.replace("final", "initial")
+        assert torch.equal(results[final][::2], arguments[initial][::2])
+        assert torch.equal(results[f"d{initial}"][::2], cotangents[final][::2])
+
+
+@each_model
+@pytest.mark.parametrize("lengths", [[0, 0], []], ids=["empty sequences", "no sequences"])
+@pytest.mark.parametrize("options", [{}, {"reverse": False}], ids=["chunk", "recurrent"])
+def test_no_tokens(portable_backend, model, lengths, options):
+    assert_accurate(make(model, lengths) | options)
+
+
+@pytest.mark.parametrize(
+    ("model", "segments", "options"),
+    [("rwkv6", 3, {}), ("gsa", 2, {}), ("gla", 7, {"reverse": True})],
+    ids=str,
+)
+def test_segments(triton_backend, monkeypatch, model, segments, options):
+    monkeypatch.setattr(f"{CONFIG}.count_segments", lambda *_: segments)
+    arguments = make(model, [0, 200, 5], state_v_first=bool(options)) | options
+    gate_of(arguments).mul_(0.05)
+    assert_accurate(arguments)
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes", "options"),
+    [("rwkv6", {}, {}), ("gla", {"dims": (48, 20), "state_v_first": True}, {"reverse": True})],
+    ids=str,
+)
+def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, options):
+    monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
+    arguments = make(model, [131, 131], packed=False, **sizes) | options
+    gate_of(arguments)[:, 70] *= 1000
+    results = evaluate(operator_for(arguments), arguments, None)
+    exact = exact_results(arguments)
+    assert_within_bounds(results, {name: exact[name] for name in results}, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_gates_in_other_dtypes_are_not_fused(triton_backend, monkeypatch, dtype):
+    monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
+    monkeypatch.delattr("fastweight.engines.diagonal.call.Call.fused")
+    arguments = make("rwkv6", [20], packed=False)
+    assert_accurate(arguments | {"w": arguments["w"].to(dtype)})
+
+
+@each_model
+def test_alone_equals_packed_in_the_batch_invariant_mode(portable_backend, model):
+    # On a GPU, the first would be split in time alone, and the last walked a token at a time.
+    lengths = [5000, *[37] * 80, 3] if ON_GPU else [67, 3]
+    arguments = make(model, lengths) | {"reverse": False}
+    cotangents = random_cotangents(arguments)
+    with fastweight.batch_invariant():
+        together = run(arguments)
+        for place in (slice(lengths[0]), slice(1)), (slice(-3, None), slice(-1, None)):
+            alone = run(part_of(arguments, *place), cotangents=part_of(cotangents, *place))
+            alone.pop("du", None)
+            assert_identical(alone, part_of(together, *place))
+
+
+@pytest.mark.gpu
+@each_model
+@pytest.mark.parametrize("options", [{}, {"reverse": False}], ids=["chunk", "recurrent"])
+def test_2048_sequences_of_32_heads(portable_backend, model, options):
+    lengths = [n % 4 for n in range(2047)] + [130]
+    arguments = make(model, lengths, (16, 16), heads=32, group=1, slots=16)
+    assert_accurate(arguments | options, reference_device=DEVICE)

@@ -1,0 +1,112 @@
+"""The kernels compile for each supported GPU, fit in its shared memory, and compile only once."""
+
+import json
+
+import pytest
+from support.helpers import python
+
+from fastweight.runtime.device import TARGETS
+from fastweight.testing.records import RECORDS
+
+pytest.importorskip("triton")
+
+KERNELS = {"prepare_chunks", "scan_forward", "scan_backward", "chunk_gradients", "gate_gradients"}
+HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradients"}
+MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
+DIAGONAL_KERNELS = {"prepare_decays", "scan_maps", "scan_decays", "decay_gradients", "walk_decays"}
+EXPECTED = {"chunked": KERNELS, "diagonal": DIAGONAL_KERNELS}
+DELTA = {"operator": "chunk_gated_delta_rule"}
+pytestmark = pytest.mark.slow
+
+
+def compile_offline(target, cases):
+    return json.loads(python("-m", "support.offline", target, *map(json.dumps, cases)).stdout)
+
+
+def assert_sound(report, target):
+    assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
+    assert not [entry for entry in report if entry.get("races") or entry.get("miscompiled")]
+    assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
+
+
+@pytest.mark.parametrize("family", EXPECTED)
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_fit(request, target, family):
+    """The first case goes to machine code. So do the others where they have Hopper products."""
+    records = [(name, x) for name, x in RECORDS.items() if x.family == family]
+    first, *others = cases = [
+        {"operator": name} | x for name, record in records for x in record.largest
+    ]
+    if not request.config.getoption("compile_all"):
+        others = [
+            case | {"sizes_only": target != "sm_90" or case.get("dtype") == "fp32"}
+            for case in others
+        ]
+    report = compile_offline(target, [first, *others])
+    assert {entry["kernel"] for entry in report} >= EXPECTED[family]
+    assert len({entry["case"] for entry in report}) == len(cases)
+    assert_sound(report, target)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [{"fused": True, "state_v_first": True}, {"dtype": "fp16", "value_heads": 1}],
+    ids=["bf16", "fp16"],
+)
+def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
+    batches = [[70, 70], [1], [16] * 200, [3000], [0]]
+    report = compile_offline(
+        "sm_90", [DELTA | layer | {"backend": "hopper", "lengths": x} for x in batches]
+    )
+    assert {entry["kernel"] for entry in report} >= HOPPER_KERNELS
+    assert len({entry["case"] for entry in report}) == 1
+    assert not [entry for entry in report if entry["serialised"]]
+    assert_sound(report, "sm_90")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"fused": True},
+        {"key_dim": 20, "value_dim": 9, "value_heads": 1, "packed": False},
+        {"operator": "fused_recurrent_rwkv6", "packed": False},
+    ],
+    ids=str,
+)
+def test_no_recompile_for_a_new_length_or_batch(layer):
+    lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
+    cases = [
+        DELTA | layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)
+    ]
+    report = compile_offline("sm_90", cases)
+    assert len({entry["case"] for entry in report}) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_serving_kernels_fit_and_compile_once(target):
+    layer = {"operator": "commit_gated_delta_rule", "fused": True, "packed": False}
+    batches = [[4] * 2, [1], [16] * 16, [17] * 3, [64], [1] * 200]
+    report = compile_offline(target, [layer | {"lengths": lengths} for lengths in batches])
+    expected = {"walk_tokens"} | ({"verify_tree"} if TARGETS[target].vendor == "cuda" else set())
+    assert {entry["kernel"] for entry in report} == expected
+    assert len({entry["case"] for entry in report}) == 1
+    assert_sound(report, target)
+
+
+def test_a_compile_that_fails_on_a_thread_is_tried_again():
+    script = """
+import sys, threading, triton.compiler
+from support import offline
+
+def flaky(*arguments, original=triton.compiler.compile, **keywords):
+    if threading.current_thread() is not threading.main_thread():
+        print("failed", file=sys.stderr)
+        raise SystemError("AST constructor recursion depth mismatch")
+    return original(*arguments, **keywords)
+
+triton.compiler.compile = flaky
+offline.main("sm_90", '{"operator": "chunk_gated_delta_rule", "fused": true}')
+"""
+    done = python("-c", script)
+    assert "failed" in done.stderr
+    assert {entry["kernel"] for entry in json.loads(done.stdout)} >= KERNELS

@@ -1,0 +1,25 @@
+"""Forcing a back end for the length of a test."""
+
+import pytest
+from support.helpers import HAS_HOPPER, HAS_TRITON
+
+import fastweight
+from fastweight.engines.delta.config import fits_hopper
+
+
+def forcing(name, monkeypatch):
+    if name != "torch" and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if name == "hopper":
+        if not HAS_HOPPER:
+            pytest.skip("needs a Hopper GPU")
+        monkeypatch.setattr("fastweight.engines.delta.hopper.backend.fits_hopper", _skip_if_unfit)
+    with fastweight.use_backend(name):
+        yield name
+
+
+def _skip_if_unfit(layer):
+    """A call that is only off its boundaries goes ahead, and so does one on another back end."""
+    if not fits_hopper(layer._replace(aligned=True)):
+        pytest.skip("not a layer for the Hopper kernels")
+    return fits_hopper(layer)

@@ -1,0 +1,92 @@
+"""Dispatch modes that show a stray read or write, and a needless copy."""
+
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import torch
+from support.helpers import assert_identical
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastweight.runtime import backends, plan
+from fastweight.testing.accuracy import differentiable
+
+MARGIN = 1 << 15
+
+
+class Guarded(TorchDispatchMode):
+    """Every `empty` tensor is NaN, and so is a margin on each side of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = []
+
+    def guard(self, like):
+        block = torch.full(
+            (like.numel() + 2 * MARGIN,), torch.nan, dtype=like.dtype, device=like.device
+        )
+        self.blocks.append(block)
+        return block[MARGIN:-MARGIN].view(like.shape)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        fresh = function.__name__.startswith(("empty", "new_empty"))
+        return self.guard(result) if fresh and result.is_floating_point() else result
+
+    def assert_margins_untouched(self):
+        assert all(b[:MARGIN].isnan().all() and b[-MARGIN:].isnan().all() for b in self.blocks)
+
+
+class WholeCopies(TorchDispatchMode):
+    """Records the operators that read all of a watched tensor and make a new one."""
+
+    def __init__(self, watched):
+        super().__init__()
+        self.watched, self.seen = {(x.data_ptr(), x.numel()) for x in watched}, []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        copies = function.__name__.startswith(("clone", "_to_copy", "copy_"))
+        read = [(x.data_ptr(), x.numel()) for x in args if isinstance(x, torch.Tensor)]
+        if copies and self.watched.intersection(read):
+            self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def inside_plans(mode):
+    """A dispatch mode sees an operator as one call, so it is entered below that."""
+    original, depth = plan.Replay.__call__, []
+
+    def replay(self, tensors):
+        device = tensors[0].device
+        self._allocate = lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
+        with nullcontext() if depth else mode:
+            depth.append(self)
+            try:
+                return original(self, tensors)
+            finally:
+                depth.pop()
+
+    with mock.patch.object(plan.Replay, "__call__", replay):
+        yield mode
+
+
+@contextmanager
+def unchecked_values():
+    """As on a GPU."""
+    plan._replay_for.cache_clear()
+    with mock.patch.object(backends, "checks_values", return_value=False):
+        yield
+    plan._replay_for.cache_clear()
+
+
+def run_guarded(run, arguments, cotangents):
+    """`run(arguments, cotangents=...)` past the checks of values, with NaN around every buffer."""
+    guarded = Guarded()
+    inputs = {name: guarded.guard(x).copy_(x) for name, x in differentiable(arguments).items()}
+    cotangents = {name: guarded.guard(x).copy_(x) for name, x in cotangents.items()}
+    with unchecked_values(), inside_plans(guarded):
+        results = run(arguments | inputs, cotangents=cotangents)
+    assert len(guarded.blocks) > len(inputs) + len(cotangents)
+    guarded.assert_margins_untouched()
+    assert_identical(inputs, differentiable(arguments))
+    return results

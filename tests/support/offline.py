@@ -1,0 +1,151 @@
+"""Compiles the kernels for a GPU that is not here, and prints what each needs as JSON.
+
+    python -m support.offline sm_90 '{"operator": "chunk_gla", "key_dim": 256}' ...
+
+Each argument after the target holds changes to the case of an operator's record, and perhaps
+`"backend": "hopper"`. The call runs as it would on the GPU, with CPU tensors, and launches nothing.
+With `"sizes_only": true`, compiling stops once shared memory is laid out, which takes a quarter of
+the time.
+"""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import triton
+from support import driver
+from triton._C.libtriton import amd, nvidia
+
+from fastweight import use_backend
+from fastweight.runtime import backends, compile, plan
+from fastweight.runtime.buffer import with_tensors
+from fastweight.runtime.miscompiles import dump, miscompiled_in
+from fastweight.testing.records import RECORDS
+
+
+def is_serialised(sass):
+    """Whether ptxas waits after every Hopper product instruction, as it does short of registers."""
+    products = re.findall(r"HGMMA.*", sass)
+    return len(products) > 1 and all("gsb0" in product for product in products)
+
+
+def registers_and_spills(compiled):
+    if "amdgcn" in compiled.asm:
+        found = dict(
+            re.findall(r"\.(vgpr_count|vgpr_spill_count):\s+(\d+)", compiled.asm["amdgcn"])
+        )
+        return int(found["vgpr_count"]), 4 * int(found["vgpr_spill_count"])
+    found = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled.asm["cubin"], "-res-usage")))
+    return int(found["REG"]), int(found["STACK"])
+
+
+def races_with_prefetch(compiled):
+    """Whether a loop leaves a Hopper product unfinished and also reads a tile into registers.
+
+    Triton 3.6 gives such a tile one buffer too few, and prefetches into it under the product.
+    """
+    bodies = re.findall(
+        r"scf\.for((?:(?!scf\.for).)*?)scf\.yield", compiled.asm["ttgir"], re.DOTALL
+    )
+    unfinished = [body for body in bodies if re.search(r"dot_wait.*pendings = [1-9]", body)]
+    return any(re.search(r"local_load.*memdesc<\d+x\d+x", body) for body in unfinished)
+
+
+def run(fields):
+    """Launch the kernels of a case, and return it."""
+    fields = {"lengths": (70, 70)} | fields
+    record, backend = RECORDS[fields.pop("operator")], fields.pop("backend", "triton")
+    case = record.case.but(**fields | {"lengths": tuple(fields["lengths"])})
+    with use_backend(backend):
+        case.run(case.arguments("cpu"))
+    return case
+
+
+def describe(kernel):
+    registers, spills = registers_and_spills(kernel)
+    sass = dump(kernel.asm["cubin"], "-sass") if "wgmma" in kernel.asm.get("ptx", "") else ""
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spill_bytes": spills,
+        "scratch": getattr(kernel.metadata, "global_scratch_size", 0),
+        "serialised": is_serialised(sass),
+        "miscompiled": miscompiled_in(sass) if sass else [],
+        "races": "ttir" in kernel.asm and races_with_prefetch(kernel),  # not in Gluon
+    }
+
+
+class _LaidOut(BaseException):
+    pass
+
+
+def _stop_before_llvm(backend, stages, *_):
+    def lay_out(module, metadata, lower=stages["llir"]):
+        def stop(passes, *_):
+            passes.run(module, "lay out")
+            raise _LaidOut(module)
+
+        vendor = amd if backend.target.backend == "hip" else nvidia
+        with mock.patch.object(vendor.passes.ttgpuir, "add_to_llvmir", stop):
+            lower(module, metadata)
+
+    stages["llir"] = lay_out
+
+
+def _lay_out(kernel):
+    """Its entry, from Triton's own passes up to the lowering to LLVM."""
+    try:
+        with mock.patch.object(
+            triton.knobs.runtime, "add_stages_inspection_hook", _stop_before_llvm
+        ):
+            return describe(kernel.build())  # it was in the cache
+    except _LaidOut as stopped:
+        size = stopped.args[0].get_int_attr
+        scratch = size("ttg.global_scratch_memory_size") or 0
+        return {
+            "kernel": kernel.function.__name__,
+            "shared": size("ttg.shared"),
+            "scratch": scratch,
+        }
+
+
+def _check_choice(kernel, grid, arguments, tensors):
+    """In place of a launch. Triton looks at the tensors afresh, and must pick the same kernel."""
+    if kernel.compiled is not None:
+        with mock.patch.object(
+            kernel, "_example", {n: with_tensors(x, tensors) for n, x in arguments.items()}
+        ):
+            assert kernel.build() is kernel.compiled
+
+
+def main(name, *cases):
+    driver.install(name, launches=False)
+    if name == "gfx942":  # where Triton would specialise small tensors, which no plan relies on
+        triton.knobs.amd.use_buffer_ops = False
+    compile.miscompiled_wgmmas = lambda compiled: []  # the report has them
+    compile.Kernel.start, backends.checks_values = _check_choice, lambda *_: False
+    report, seen = [], set()
+    for fields in map(json.loads, cases):
+        sizes_only, known = fields.pop("sizes_only", False), set(compile.KERNELS.values())
+        with (
+            mock.patch.object(
+                plan, "compile_kernels", list if sizes_only else compile.compile_kernels
+            ),
+            mock.patch.object(compile.Kernel, "load"),
+        ):
+            case = {"case": str(run(fields))}
+        for kernel in [x for x in compile.KERNELS.values() if x not in known]:
+            if kernel.failure:
+                raise kernel.failure
+            if sizes_only:
+                report.append(case | _lay_out(kernel))
+            elif kernel.compiled.hash not in seen:
+                seen.add(kernel.compiled.hash)
+                report.append(case | describe(kernel.compiled))
+    print("[\n" + ",\n".join(map(json.dumps, report)) + "\n]")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

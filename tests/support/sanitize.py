@@ -1,0 +1,74 @@
+"""Ragged shapes through every kernel, to be run under NVIDIA's compute-sanitizer.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m support.sanitize
+
+Numbers after that pick some of the layers. Without PyTorch's caching allocator each
+tensor is an allocation of its own, so the tool knows its bounds.
+"""
+
+import sys
+
+import torch
+from support import diagonal
+from support.helpers import HAS_HOPPER, make, run
+from support.pools import assert_commit, assert_update, assert_verify, make_update
+
+from fastweight import use_backend
+
+# Ragged; long enough to be split in time; and many enough for the wide scan.
+RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
+DRAFTS = [(1, 1), (1,) * 140, (0, 5, 3), (19, 2), (37, 1)]  # one for each variant
+LAYERS = [
+    ("triton", {}, [RAGGED, LONG, MANY]),
+    ("triton", {"dims": (96, 192)}, [RAGGED, LONG]),
+    ("triton", {"dims": (100, 100)}, [RAGGED, LONG]),
+    ("triton", {"dims": (256, 512)}, [RAGGED]),
+    (
+        "triton",
+        {"dims": (64, 64), "dtype": "fp16", "fused": True, "state_v_first": True},
+        [RAGGED, LONG],
+    ),
+    ("triton", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED]),
+    ("hopper", {}, [RAGGED, LONG, MANY]),
+    ("hopper", {"fused": True, "state_v_first": True}, [RAGGED, LONG, MANY]),
+    ("serving", {"dims": (100, 100)}, DRAFTS),
+    ("serving", {"dims": (128, 128), "fused": True, "state_v_first": True}, DRAFTS),
+    ("rwkv6", {}, [RAGGED, LONG, (0, 2), (67,) * 132]),
+    ("rwkv6", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED, (0, 2)]),
+    ("gla", {"dims": (200, 136), "dtype": "fp16", "state_v_first": True}, [RAGGED, (0, 2)]),
+    ("gsa", {"dims": (100, 136), "slots": 48}, [RAGGED, LONG, (0, 2)]),
+]
+
+
+def serve(lengths, layer):
+    """Chains and trees, with a slot and a row of padding."""
+    places = [*range(len(lengths) - 1), -1]
+    for tree in False, True:
+        assert_update(make_update(lengths, places, places, tree, **layer))
+    drafts = make_update(lengths, places, tree=True, **layer)
+    assert_verify(drafts)
+    assert_commit(drafts, [length - 1 for length in lengths])
+
+
+def decay(model, lengths, layer):
+    """Mild and hard chunks. Many sequences make a dense batch, which takes the fused kernel."""
+    arguments = diagonal.make(model, lengths, packed=len(lengths) < 100, **layer)
+    diagonal.gate_of(arguments)[:, -1] *= 1000
+    assert all(x.isfinite().all() for x in diagonal.run(arguments | {"reverse": False}).values())
+
+
+if __name__ == "__main__":
+    for index in map(int, sys.argv[1:] or range(len(LAYERS))):
+        backend, layer, batches = LAYERS[index]
+        if backend == "hopper" and not HAS_HOPPER:
+            continue
+        for lengths in batches:
+            if backend == "serving":
+                serve(lengths, layer)
+            elif backend in diagonal.MODELS:
+                decay(backend, lengths, layer)
+            else:
+                with use_backend(backend):
+                    results = run(make(lengths, **layer))
+                assert all(torch.isfinite(x).all() for x in results.values())
+            print("ran", backend, layer, f"{len(lengths)} sequences", flush=True)
