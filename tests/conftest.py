@@ -17,6 +17,7 @@ from support.backends import forcing
 from support.helpers import HAS_TRITON, ON_GPU
 
 from fastweight.runtime import backends, plan
+from fastweight.runtime.buffer import buffers_in
 
 if HAS_TRITON and not ON_GPU:
     from support import emulator  # noqa: F401
@@ -50,9 +51,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an 80 GB GPU")
 
 
+def _call_as_declared(function, arguments, results, tensors, original=plan._call):
+    """Kernels and fakes rely on what a plan was told of a PyTorch function's results."""
+    original(function, arguments, results, tensors)
+    for buffer in buffers_in(results) if function.__name__ != "_prefill" else ():
+        made = tensors[buffer.index]
+        assert (made.shape, made.dtype) == (buffer.shape, buffer.dtype), function
+
+
 @pytest.fixture(autouse=True)
-def _fresh_plans():
+def _fresh_plans(monkeypatch):
     """A plan made under one test's patches must not serve another."""
+    monkeypatch.setattr(plan, "_call", _call_as_declared)
     plan._replay_for.cache_clear()
     backends.warn_once.cache_clear()
 

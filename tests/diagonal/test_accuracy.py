@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.diagonal import (
+    MODELS,
     assert_accurate,
     each_model,
     exact_results,
@@ -24,7 +25,7 @@ from support.strategies import LENGTHS, SEEDS, quick
 import fastweight
 from fastweight.bench.contenders import CONTENDERS
 from fastweight.testing.accuracy import random_cotangents, relative_errors, with_paired_states
-from fastweight.testing.diagonal import MODELS, DiagonalCase
+from fastweight.testing.diagonal import DiagonalCase
 
 
 @each_model
@@ -232,7 +233,7 @@ def test_fla_s_name_for_the_gate():
 )
 @each_model
 def test_no_worse_than_fla(model):
-    peer = CONTENDERS["fla"].diagonal(DiagonalCase(model, (), 1, 1, 1))
+    peer = CONTENDERS["fla"].load(DiagonalCase(model, (), 1, 1, 1))
     worse = []
     for decay, rows in ("mild", 2), ("mild", 66), ("one hard channel", 2), ("hard", 2):
         options = {"heads": 4, "group": 1, "hard": decay == "hard", "packed": False}

@@ -6,8 +6,9 @@ from support.helpers import DEVICE, assert_within_bounds
 
 import fastweight
 from fastweight.testing.accuracy import evaluate, evaluate_exactly, random_cotangents
-from fastweight.testing.diagonal import MODELS, DiagonalCase
+from fastweight.testing.diagonal import DiagonalCase
 
+MODELS = "rwkv6", "gsa", "gla"
 RAGGED = (0, 64, 0, 6, 67)
 each_model = pytest.mark.parametrize("model", MODELS)
 

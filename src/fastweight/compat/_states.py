@@ -35,7 +35,7 @@ def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = N
     rows = torch.arange(count, device=offsets.device)
     owners = (torch.searchsorted(firsts, rows, right=True) - 1).clamp(min=0)
     positions = (offsets[owners] + (rows - firsts[owners]) * CHUNK).clamp(0, p.v.shape[1] - 1)
-    return operator.states_at(p, positions, owners)
+    return operator.states_at(p, positions, owners, p.v.dtype)
 
 
 def keep_checkpoints(p: Problem, tokens: Tensor, least: int, buffer: Tensor) -> None:

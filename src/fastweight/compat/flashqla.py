@@ -10,7 +10,7 @@ from torch import Tensor
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.delta.torch_chunk import Chunk, invert_unit_lower
-from fastweight.ops.delta_arguments import checked_problem
+from fastweight.ops.delta_arguments import Options, checked_problem
 from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.checks import check_offsets, check_tensor, fail
 
@@ -74,8 +74,8 @@ def _incoming_states(p: Problem, chunks: _Chunks) -> Tensor:
     k, v, g, beta = (chunks.split(x, width).flatten(0, 1)[None] for x in (p.k, p.v, p.g, p.beta))
     padded = Problem(k, k, v, g, beta, p.initial_state, cu_seqlens=chunks.firsts * width)
     positions = torch.arange(count, device=k.device) * width
-    states = operator.states_at(padded, positions, chunks.owners)
-    return states.mT.to(p.state_dtype).contiguous().unflatten(0, (chunks.batch, -1))
+    states = operator.states_at(padded, positions, chunks.owners, p.state_dtype)
+    return states.mT.contiguous().unflatten(0, (chunks.batch, -1))
 
 
 @torch.no_grad()
@@ -101,7 +101,7 @@ def chunk_gated_delta_rule_fwd(
       `L[i, j] = beta_i (k_i · k_j) exp(g_cumsum_i − g_cumsum_j)`.
     - `h` `[B, chunks, Hv, K, V]` is the state that enters each chunk.
     """
-    p = checked_problem(q, k, v, g, beta, scale, initial_state, cu_seqlens=cu_seqlens)
+    p = checked_problem((q, k, v, g, beta), Options(scale, cu_seqlens=cu_seqlens), initial_state)
     chunks = _Chunks(p, chunk_size)
     o, final_state = operator.CHUNKED.forward(p, want_final_state=True)
     assert final_state is not None
@@ -131,7 +131,7 @@ def chunk_gated_delta_rule_bwd(
     `g` is the forward's `g_cumsum`, and `dg` is for the per-token log gate. `dh0` is None without
     an initial state. Only the shape of `A` is read: the kernels rebuild what they need of it.
     """
-    p = checked_problem(q, k, v, g, beta, scale, initial_state, cu_seqlens=cu_seqlens)
+    p = checked_problem((q, k, v, g, beta), Options(scale, cu_seqlens=cu_seqlens), initial_state)
     chunks = _Chunks(p, chunk_size)
     check_tensor("A", A, "B, T, Hv, chunk_size", (*g.shape, chunk_size), device=q.device)
     check_tensor("do", do, "B, T, Hv, V", v.shape, device=q.device)

@@ -1,18 +1,19 @@
 """The Gated DeltaNet functions that SGLang 1.0 calls. States are value-first, and slot -1 pads."""
 
+from typing import Any
+
 from torch import Tensor
 
-from fastweight.compat._servers import check_softplus, gated_problem, packed_decode, refuse_options
+from fastweight.compat._servers import check_softplus, gated_problem, packed_decoder, refuse_options
 from fastweight.compat._states import CHUNK, chunk_states, keep_checkpoints
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.indices import check_indices, check_places
-from fastweight.engines.step.operator import serve
+from fastweight.engines.step.operator import RECURRENT, serve
 from fastweight.engines.step.request import Request
-from fastweight.ops import recurrent
-from fastweight.ops.delta_arguments import check_states, checked_problem
+from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
 from fastweight.ops.pool_arguments import check_per_sequence, check_pool, refuse_gradients
-from fastweight.ops.serving import update_request
+from fastweight.ops.serving import checked_update
 from fastweight.runtime.buffer import computed
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, may_read
 from fastweight.runtime.places import read_rows, write_rows
@@ -24,59 +25,32 @@ __all__ = [
     "fused_recurrent_gated_delta_rule_packed_decode",
     "fused_sigmoid_gating_delta_rule_update",
 ]
+Pair = tuple[Any, Any]  # of optional tensors
+
+
+def _prefill(p: Problem, r: Request, chunks: Pair, tracked: Pair, mapped: Pair) -> Pair:
+    """o and h. Its shapes depend on the lengths, so it is one action of a plan."""
+    (pool, slots), (track_state, track_chunk), (out, rows) = (r.pool, r.slots), tracked, mapped
+    check_indices(p, r)
+    if out is not None and may_read(p.v):
+        check_places("output_indices", rows.cpu(), 0, out.shape[1], True)
+    if pool is not None and slots is not None:
+        real = (slots >= 0) & (slots < len(pool))
+        p = p._replace(initial_state=read_rows(pool, slots, real))
+    o, final = CHUNKED.forward(p, True)
+    h = chunk_states(p, None if chunks[0] is None else len(chunks[0]), firsts=chunks[1])
+    if track_state is not None:
+        keep_checkpoints(p, track_chunk.long() * CHUNK, 0, track_state)
+    if r.writes_back and pool is not None and slots is not None:
+        if p.cu_seqlens is not None:
+            real &= p.cu_seqlens.diff() > 0
+        write_rows(pool, (slots,), real, final)
+    if out is not None:
+        write_rows(out[0], (rows,), (rows >= 0) & (rows < out.shape[1]), o.flatten(0, 1))
+    return o, h.unflatten(0, (len(o), len(h) // max(len(o), 1)))
 
 
 @planned
-def _checked_prefill(
-    tokens: tuple[Tensor, ...],
-    *,
-    scale: float | None,
-    normalize: bool,
-    cu_seqlens: Tensor | None,
-    pool: Tensor | None,
-    slots: Tensor | None,
-    writes_back: bool,
-    **optional: Tensor | None,
-) -> Problem:
-    """What metadata can show. The rest of a prefill depends on the lengths' values."""
-    q, k, v, g, beta = tokens
-    p = checked_problem(
-        q, k, v, g, beta, scale, None, normalize, cu_seqlens=cu_seqlens, state_v_first=True
-    )
-    out, track_state, (batch, length, *head), device = (
-        optional["out"],
-        optional["track_state"],
-        v.shape,
-        v.device,
-    )
-    refuse_gradients(p, initial_state=pool, out=out, track_state=track_state)
-    if pool is not None:
-        check_pool("initial_state", pool, p, writes_back)
-        check_per_sequence("initial_state_indices", slots, p)
-    if out is not None or optional["output_indices"] is not None:
-        check_tensor("out", out, "B, tokens, Hv, V", (1, None, *head), (p.v.dtype,), device)
-        check_writable("out", out)
-        check_tensor(
-            "output_indices",
-            optional["output_indices"],
-            "B * T",
-            (batch * length,),
-            INDICES,
-            device,
-        )
-    if track_state is not None or optional["track_chunk_idx"] is not None:
-        check_states("track_state", track_state, "N", (p.sequences,), p.k, p.v, True)
-        check_writable("track_state", track_state)
-        check_per_sequence("track_chunk_idx", optional["track_chunk_idx"], p)
-    for name, axes, sizes in (
-        ("chunk_indices", "chunks, 2", (None, 2)),
-        ("chunk_offsets", "N+1", (p.sequences + 1,)),
-    ):
-        if optional[name] is not None:
-            check_tensor(name, optional[name], axes, sizes, INDICES, device)
-    return p
-
-
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -106,41 +80,34 @@ def chunk_gated_delta_rule(
     `track_state[n]` gets the one that enters chunk `track_chunk_idx[n]`, unrounded.
     """
     refuse_options(head_first=head_first)
-    pool, slots = initial_state, initial_state_indices
-    p = _checked_prefill(
-        (q, k, v, g, beta),
-        scale=scale,
-        normalize=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
-        pool=pool,
-        slots=slots,
-        writes_back=inplace_update,
-        out=out,
-        output_indices=output_indices,
-        track_state=track_state,
-        track_chunk_idx=track_chunk_idx,
-        chunk_indices=chunk_indices,
-        chunk_offsets=chunk_offsets,
-    )
-    check_indices(p, Request(pool=pool, slots=slots, writes_back=bool(inplace_update)))
-    if out is not None and output_indices is not None and may_read(p.v):
-        check_places("output_indices", output_indices.cpu(), 0, out.shape[1], True)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first=True)
+    p, pool = checked_problem((q, k, v, g, beta), options), initial_state
+    batch, tokens, *head = v.shape
+    refuse_gradients(p, initial_state=pool, out=out, track_state=track_state)
+    if pool is not None:
+        check_pool("initial_state", pool, p, inplace_update)
+        check_per_sequence("initial_state_indices", initial_state_indices, p)
+    if out is not None or output_indices is not None:
+        check_tensor("out", out, "B, tokens, Hv, V", (1, None, *head), (p.v.dtype,), v.device)
+        check_writable("out", out)
+        check_tensor(
+            "output_indices", output_indices, "B * T", (batch * tokens,), INDICES, v.device
+        )
+    if track_state is not None or track_chunk_idx is not None:
+        check_states("track_state", track_state, "N", (p.sequences,), p)
+        check_writable("track_state", track_state)
+        check_per_sequence("track_chunk_idx", track_chunk_idx, p)
+    if chunk_indices is not None:
+        check_tensor("chunk_indices", chunk_indices, "chunks, 2", (None, 2), INDICES, v.device)
+    if chunk_offsets is not None:
+        check_tensor("chunk_offsets", chunk_offsets, "N+1", (p.sequences + 1,), INDICES, v.device)
 
-    if pool is not None and slots is not None:
-        real = (slots >= 0) & (slots < len(pool))
-        p = p._replace(initial_state=read_rows(pool, slots, real))
-    o, final = CHUNKED.forward(p, True)
-    h = chunk_states(p, None if chunk_indices is None else len(chunk_indices), chunk_offsets)
-    if track_state is not None and track_chunk_idx is not None:
-        keep_checkpoints(p, track_chunk_idx.long() * CHUNK, 0, track_state)
-    if inplace_update and pool is not None and slots is not None and final is not None:
-        if cu_seqlens is not None:
-            real &= cu_seqlens.diff() > 0
-        write_rows(pool, (slots,), real, final)
-    if out is not None and output_indices is not None:
-        inside = (output_indices >= 0) & (output_indices < out.shape[1])
-        write_rows(out[0], (output_indices,), inside, o.flatten(0, 1))
-    return o if out is None else out, None, h.unflatten(0, (len(o), len(h) // max(len(o), 1)))
+    r = Request(pool=pool, slots=initial_state_indices, writes_back=bool(inplace_update))
+    pairs = (chunk_indices, chunk_offsets), (track_state, track_chunk_idx), (out, output_indices)
+    o, h = computed(
+        _prefill, p, r, *pairs, like=lambda: p.empty_results(True)
+    )  # h is only returned
+    return o if out is None else out, None, h
 
 
 @planned
@@ -159,11 +126,9 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fastweight.fused_recurrent_gated_delta_rule` with states `[N, Hv, V, K]`."""
-    return recurrent.fused_recurrent_gated_delta_rule(
-        *(q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
-        use_qk_l2norm_in_kernel,
-        state_v_first=True,
-    )
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first=True)
+    p = checked_problem((q, k, v, g, beta), options, initial_state, recurrent=True)
+    return RECURRENT.forward(p, bool(output_final_state))
 
 
 @planned
@@ -221,36 +186,16 @@ def fused_sigmoid_gating_delta_rule_update(
         k_states_buffer=k_states_buffer,
         g_states_buffer=g_states_buffer,
     )
-    gates = a, b, A_log, dt_bias
-    p = gated_problem((q, k, v), gates, scale, use_qk_l2norm_in_kernel, cu_seqlens, is_kda)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens)
+    p = gated_problem((q, k, v, a, b), options, Raw(A_log=A_log, dt_bias=dt_bias), is_kda)
     if round_beta_to_input_dtype:
         p = p._replace(beta=computed(Tensor.sigmoid, p.beta), beta_ceiling=None)
     out = p.v.new_empty(p.v.shape)
-    request = update_request(
-        *(p, initial_state_source, initial_state_indices, not disable_state_update),
-        *(intermediate_states_buffer, intermediate_state_indices, cache_steps),
-        *(retrieve_parent_token, out),
-    )
-    serve(p, request._replace(spare_tokens=cu_seqlens is not None))
+    r = Request(out, pool=initial_state_source, slots=initial_state_indices)
+    r = r._replace(snapshots=intermediate_states_buffer, rows=intermediate_state_indices)
+    r = r._replace(parents=retrieve_parent_token, writes_back=not disable_state_update)
+    serve(p, checked_update(p, r, cache_steps)._replace(spare_tokens=cu_seqlens is not None))
     return out
 
 
-@planned
-def fused_recurrent_gated_delta_rule_packed_decode(
-    mixed_qkv: Tensor,
-    a: Tensor,
-    b: Tensor,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    scale: float,
-    initial_state: Tensor,
-    out: Tensor,
-    ssm_state_indices: Tensor,
-    use_qk_l2norm_in_kernel: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Decode one token for each row of `mixed_qkv`. Returns `out` and the pool `initial_state`."""
-    return packed_decode(
-        *(mixed_qkv, (a, b, A_log, dt_bias), scale, initial_state, out, ssm_state_indices),
-        use_qk_l2norm_in_kernel,
-        first_slot=0,
-    )
+fused_recurrent_gated_delta_rule_packed_decode = packed_decoder(__name__, first_slot=0)

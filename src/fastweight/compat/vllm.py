@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-from fastweight.compat._servers import check_softplus, gated_problem, packed_decode
+from fastweight.compat._servers import check_softplus, gated_problem, packed_decoder
 from fastweight.compat._states import CHUNK, keep_checkpoints
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import serve
 from fastweight.engines.step.request import Request
-from fastweight.ops.delta_arguments import check_states, checked_problem
+from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
 from fastweight.ops.pool_arguments import (
     bounded_length,
     check_per_sequence,
     check_pool,
     refuse_gradients,
 )
-from fastweight.runtime.buffer import computed, is_tensor, performed
+from fastweight.runtime.buffer import computed, is_tensor, nothing
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
 from fastweight.runtime.plan import planned
 
@@ -73,21 +73,18 @@ def chunk_gated_delta_rule(
     o is written to the start of a flat `core_attn_out`. `checkpoint_state[n]` gets the state after
     `checkpoint_offsets[n]` tokens, if that is a positive multiple of 64 below the length.
     """
-    p = checked_problem(
-        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=True,
-    )
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first=True)
+    p = checked_problem((q, k, v, g, beta), options, initial_state)
     if checkpoint_state is not None or checkpoint_offsets is not None:
-        check_states("checkpoint_state", checkpoint_state, "N", (p.sequences,), p.k, p.v, True)
+        check_states("checkpoint_state", checkpoint_state, "N", (p.sequences,), p)
         check_writable("checkpoint_state", checkpoint_state)
         check_per_sequence("checkpoint_offsets", checkpoint_offsets, p)
     out = None if core_attn_out is None else _output_view(core_attn_out, p.v)
     o, final_state = CHUNKED.forward(p, bool(output_final_state))
     if checkpoint_state is not None and checkpoint_offsets is not None:
-        performed(_keep_checkpoints, checkpoint_state, checkpoint_offsets, p)
+        computed(_keep_checkpoints, checkpoint_state, checkpoint_offsets, p, like=nothing)
     if out is not None:
-        performed(Tensor.copy_, out, o)
+        computed(Tensor.copy_, out, o, like=nothing)
     return o if out is None else out, final_state
 
 
@@ -113,7 +110,7 @@ def _step(
         raise fail("num_accepted_tokens", "None unless ssm_state_indices is [N, tokens]", "a value")
     elif slots is not None or in_place:
         check_per_sequence("ssm_state_indices", slots, p)
-        r = r._replace(writes_back=in_place)
+        r = r._replace(writes_back=bool(in_place))
     if in_place:
         serve(p, r)
         return out, pool
@@ -152,15 +149,9 @@ def fused_recurrent_gated_delta_rule(
     sequence then resumes from column `num_accepted_tokens[n] - 1`. Returns o and the pool or,
     without `inplace_final_state`, o and each token's state.
     """
-    p = checked_problem(
-        *(q, k, v, g, beta, scale, None, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=True,
-        recurrent=True,
-    )
-    return _step(
-        p, initial_state, bool(inplace_final_state), ssm_state_indices, num_accepted_tokens
-    )
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first=True)
+    p = checked_problem((q, k, v, g, beta), options, recurrent=True)
+    return _step(p, initial_state, inplace_final_state, ssm_state_indices, num_accepted_tokens)
 
 
 @planned
@@ -190,32 +181,10 @@ def fused_sigmoid_gating_delta_rule_update(
     check_softplus("beta", beta, "threshold", threshold)
     if beta_scale not in (1, 2):
         raise fail("beta_scale", "1 or 2, as fastweight supports no other", beta_scale)
-    p = gated_problem(
-        *((q, k, v), (a, b, A_log, dt_bias), scale, use_qk_l2norm_in_kernel, cu_seqlens),
-        per_channel=is_kda,
-        doubled=beta_scale == 2,
-    )
-    return _step(
-        p, initial_state, bool(inplace_final_state), ssm_state_indices, num_accepted_tokens
-    )
+    raw = Raw(A_log=A_log, dt_bias=dt_bias, allow_neg_eigval=beta_scale == 2)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens)
+    p = gated_problem((q, k, v, a, b), options, raw, per_channel=is_kda)
+    return _step(p, initial_state, inplace_final_state, ssm_state_indices, num_accepted_tokens)
 
 
-@planned
-def fused_recurrent_gated_delta_rule_packed_decode(
-    mixed_qkv: Tensor,
-    a: Tensor,
-    b: Tensor,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    scale: float,
-    initial_state: Tensor,
-    out: Tensor,
-    ssm_state_indices: Tensor,
-    use_qk_l2norm_in_kernel: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Decode one token for each row of `mixed_qkv`. Returns `out` and the pool `initial_state`."""
-    return packed_decode(
-        *(mixed_qkv, (a, b, A_log, dt_bias), scale, initial_state, out, ssm_state_indices),
-        use_qk_l2norm_in_kernel,
-        first_slot=1,
-    )
+fused_recurrent_gated_delta_rule_packed_decode = packed_decoder(__name__, first_slot=1)

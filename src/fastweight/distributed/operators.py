@@ -9,6 +9,7 @@ from fastweight.distributed.linear import DELTA, DIAGONAL
 from fastweight.distributed.shard import Group, Shard
 from fastweight.distributed.slots import SLOTS
 from fastweight.ops import delta_arguments, diagonal_arguments
+from fastweight.ops.delta_arguments import Raw
 from fastweight.ops.diagonal_arguments import Options, StatePair
 from fastweight.runtime.checks import fail
 
@@ -36,16 +37,11 @@ def chunk_gated_delta_rule(
     allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`fastweight.chunk_gated_delta_rule` on this rank's tokens. See `fastweight.distributed`."""
-    p = delta_arguments.checked_problem(
-        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = delta_arguments.Options(
+        scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw
     )
+    p = delta_arguments.checked_problem((q, k, v, g, beta), options, initial_state)
     return across_ranks(DELTA, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastweight.engines.delta.operator import CHUNKED
-from fastweight.ops.delta_arguments import checked_problem
+from fastweight.ops.delta_arguments import Options, Raw, checked_problem
 from fastweight.runtime.plan import planned
 
 
@@ -56,14 +56,7 @@ def chunk_gated_delta_rule(
     Raises:
         ValueError: if an argument's shape, dtype, device or value is wrong.
     """
-    problem = checked_problem(
-        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-    )
-    return CHUNKED.forward(problem, bool(output_final_state))
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = checked_problem((q, k, v, g, beta), options, initial_state)
+    return CHUNKED.forward(p, bool(output_final_state))

@@ -23,7 +23,7 @@ def check_per_sequence(name: str, x: object, p: Problem) -> None:
 
 
 def check_pool(name: str, pool: Tensor | None, p: Problem, written: bool) -> None:
-    check_states(name, pool, "slots", (None,), p.k, p.v, p.state_v_first)
+    check_states(name, pool, "slots", (None,), p)
     if written:
         check_writable(name, pool)
 
@@ -57,7 +57,7 @@ def tree_length(parents: Tensor | None, p: Problem, max_seqlen: int | None = Non
 def checked_snapshots(buffer: Tensor, rows: Tensor | None, steps: int | None, p: Problem) -> Tensor:
     """The buffer's first `steps` steps."""
     name = "intermediate_states_buffer"
-    check_states(name, buffer, "rows, steps", (None, None), p.k, p.v, p.state_v_first)
+    check_states(name, buffer, "rows, steps", (None, None), p)
     check_writable(name, buffer)
     check_per_sequence("intermediate_state_indices", rows, p)
     if steps is None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastweight.engines.step.operator import RECURRENT
-from fastweight.ops.delta_arguments import checked_problem
+from fastweight.ops.delta_arguments import Options, Raw, checked_problem
 from fastweight.runtime.plan import planned
 
 
@@ -32,18 +32,10 @@ def fused_recurrent_gated_delta_rule(
 
     No `beta` means ones, and it may also be `[B, T, Hv, V]`, one per value channel.
     """
-    problem = checked_problem(
-        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        recurrent=True,
-    )
-    return RECURRENT.forward(problem, bool(output_final_state))
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = checked_problem((q, k, v, g, beta), options, initial_state, recurrent=True)
+    return RECURRENT.forward(p, bool(output_final_state))
 
 
 @planned
@@ -71,16 +63,9 @@ def fused_recurrent_kda(
 
     g is `[B, T, Hv, K]`, and row c of the state decays by `exp(g[c])`. `dt_bias` is `[Hv * K]`.
     """
-    problem = checked_problem(
-        *(q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        channel_gate=True,
-        recurrent=True,
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = checked_problem(
+        (q, k, v, g, beta), options, initial_state, channel_gate=True, recurrent=True
     )
-    return RECURRENT.forward(problem, bool(output_final_state))
+    return RECURRENT.forward(p, bool(output_final_state))

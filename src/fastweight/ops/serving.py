@@ -1,11 +1,13 @@
 """Serving from a pool of states: decoding, and speculative decoding over draft trees."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import serve
 from fastweight.engines.step.request import Request
-from fastweight.ops.delta_arguments import checked_problem, has_channels
+from fastweight.ops.delta_arguments import Options, Raw, checked_problem, has_channels
 from fastweight.ops.pool_arguments import (
     bounded_length,
     check_out,
@@ -19,37 +21,33 @@ from fastweight.runtime.checks import fail
 from fastweight.runtime.plan import planned
 
 
+def _checked(tokens: Any, options: Options, first_name: str = "q") -> Problem:
+    per_channel = has_channels(tokens[3])
+    return checked_problem(
+        tokens, options, channel_gate=per_channel, recurrent=True, first_name=first_name
+    )
+
+
 def _check_source(p: Problem, pool: Tensor | None, slots: Tensor | None, written: bool) -> None:
     check_pool("initial_state_source", pool, p, written)
     check_per_sequence("initial_state_indices", slots, p)
 
 
-def update_request(
-    p: Problem,
-    pool: Tensor | None,
-    slots: Tensor | None,
-    writes_back: bool,
-    snapshots: Tensor | None = None,
-    rows: Tensor | None = None,
-    cache_steps: int | None = None,
-    parents: Tensor | None = None,
-    out: Tensor | None = None,
-) -> Request:
-    """The checked request of an update. Indices into a table that is not given are ignored."""
-    refuse_gradients(p, initial_state_source=pool, intermediate_states_buffer=snapshots, out=out)
-    longest = tree_length(parents, p)
-    if pool is None:
-        slots, writes_back = None, False
-    else:
-        _check_source(p, pool, slots, writes_back)
-    if snapshots is None:
-        rows = None
-    else:
-        snapshots = checked_snapshots(snapshots, rows, cache_steps, p)
-        longest = bounded_length("cache_steps", snapshots.shape[1], p, longest)
-    return Request(
-        out, None, pool, snapshots, slots, None, rows, parents, None, longest, writes_back
+def checked_update(p: Problem, r: Request, cache_steps: int | None) -> Request:
+    """Indices into a table that is not given are ignored."""
+    refuse_gradients(
+        p, initial_state_source=r.pool, intermediate_states_buffer=r.snapshots, out=r.out
     )
+    longest = tree_length(r.parents, p)
+    if r.pool is None:
+        r = r._replace(slots=None, writes_back=False)
+    else:
+        _check_source(p, r.pool, r.slots, r.writes_back)
+    if r.snapshots is None:
+        return r._replace(rows=None, longest=longest)
+    snapshots = checked_snapshots(r.snapshots, r.rows, cache_steps, p)
+    longest = bounded_length("cache_steps", snapshots.shape[1], p, longest)
+    return r._replace(snapshots=snapshots, longest=longest)
 
 
 @planned
@@ -103,31 +101,20 @@ def fused_recurrent_gated_delta_rule_update(
     Raises:
         ValueError: if an argument is wrong or requires grad. Nothing has then been written.
     """
-    p = checked_problem(
-        *(q, k, v, g, beta, scale, None, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        channel_gate=has_channels(g),
-        recurrent=True,
-    )
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = _checked((q, k, v, g, beta), options)
     if out is None:
         out = None if disable_output_calculation else p.v.new_empty(p.v.shape)
     elif disable_output_calculation:
         raise fail("out", "None with disable_output_calculation=True", "a value")
     else:
         check_out(out, p)
-    request = update_request(
-        *(p, initial_state_source, initial_state_indices, not disable_state_update),
-        *(intermediate_states_buffer, intermediate_state_indices, cache_steps),
-        *(retrieve_parent_token, out),
-    )
-    serve(p, request)
-    return p.v.new_empty(0) if out is None else out
+    r = Request(out, pool=initial_state_source, slots=initial_state_indices)
+    r = r._replace(snapshots=intermediate_states_buffer, rows=intermediate_state_indices)
+    r = r._replace(parents=retrieve_parent_token, writes_back=not disable_state_update)
+    serve(p, checked_update(p, r, cache_steps))
+    return p.v.new_empty((0,)) if out is None else out
 
 
 @planned
@@ -158,18 +145,9 @@ def verify_gated_delta_rule(
     Arguments are those of `fused_recurrent_gated_delta_rule_update`. No parents mean a chain, and
     a packed chain needs `max_seqlen`, a bound on its lengths.
     """
-    p = checked_problem(
-        *(q, k, v, g, beta, scale, None, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        channel_gate=has_channels(g),
-        recurrent=True,
-    )
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = _checked((q, k, v, g, beta), options)
     pool, slots, parents = initial_state_source, initial_state_indices, retrieve_parent_token
     refuse_gradients(p, initial_state_source=pool)
     _check_source(p, pool, slots, False)
@@ -207,19 +185,9 @@ def commit_gated_delta_rule(
 
     -1 leaves a slot as it is. The other arguments are those of `verify_gated_delta_rule`.
     """
-    p = checked_problem(
-        *(k, k, v, g, beta, None, None, use_qk_l2norm_in_kernel),
-        cu_seqlens=cu_seqlens,
-        state_v_first=state_v_first,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        channel_gate=has_channels(g),
-        recurrent=True,
-        first_name="k",
-    )
+    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = Options(None, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = _checked((k, k, v, g, beta), options, first_name="k")
     pool, slots, parents = initial_state_source, initial_state_indices, retrieve_parent_token
     refuse_gradients(p, q=None, initial_state_source=pool)
     _check_source(p, pool, slots, True)

@@ -125,21 +125,17 @@ def is_tensor(x: object) -> TypeGuard[Tensor]:
 
 
 def computed(function: Callable[..., T], x: Any, *others: Any, like: Any = None) -> T:
-    """`function(x, *others)`, or for a buffer that as a part of its plan.
+    """`function(x, *others)`. For a buffer, or a problem of buffers, that is put in their plan.
 
     `like()` gives empty results. By default there is one, with the shape and dtype of x.
     """
-    if not isinstance(x, Buffer):
+    if not isinstance(first := x[0] if isinstance(x, tuple) else x, Buffer):
         return function(x, *others)
-    return x.plan.compute(function, x, *others, like=like() if like else x.new_empty(x.shape))
+    return first.plan.compute(function, x, *others, like=like() if like else x.new_empty(x.shape))
 
 
-def performed(function: Callable[..., Any], x: Any, *others: Any) -> None:
-    """The same for a function that only writes to its arguments."""
-    if isinstance(x, Buffer):
-        x.plan.compute(function, x, *others)
-    else:
-        function(x, *others)
+def nothing() -> None:
+    """The `like` of a function that only writes to its arguments."""
 
 
 def forced_backend(x: Any) -> str | None:

@@ -13,8 +13,9 @@ from fastweight.runtime.plan import look_up
 Size = int | torch.SymInt  # the type of a field that may be a dynamic size
 
 _LIBRARY = torch.library.Library("fastweight", "FRAGMENT")
-_TYPES: dict[Any, str] = {Tensor: "Tensor", bool: "bool", int: "int", float: "float", str: "str"}
+_TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (Tensor, bool, int, float, str)}
 _TYPES |= {kind | None: f"{name}?" for kind, name in (_TYPES | {Size: "SymInt"}).items()}
+_TYPES[torch.dtype] = "ScalarType"
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 

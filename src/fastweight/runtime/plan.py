@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Action = Callable[[list[Any]], None]  # it takes the call's tensors, by their buffers' indices
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_SCALARS = (bool, int, float, str)
+_SCALARS = (bool, int, float, str, torch.dtype)
 _accompanied: set[tuple[Kernel, ...]] = set()  # launched together, and their spares are built
 
 

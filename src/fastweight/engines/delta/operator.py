@@ -1,5 +1,6 @@
 """The engine's operators."""
 
+import torch
 from torch import Tensor
 
 from fastweight.engines.delta import torch_backend
@@ -22,7 +23,7 @@ CHUNKED = Differentiable("gated_delta_rule", Problem, Gradients, _ENGINE)
 _STATES_AT = Op(
     "gated_delta_states",
     Problem,
-    {"positions": Tensor, "owners": Tensor},
+    {"positions": Tensor, "owners": Tensor, "dtype": torch.dtype},
     serve=lambda *arguments: _ENGINE.serve("states_at", Problem.empty_states_at, *arguments),
     outputs=Problem.empty_states_at,
     flops=lambda p, *_: p.flops * 2 // 3,
@@ -30,10 +31,10 @@ _STATES_AT = Op(
 )
 
 
-def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
+def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
     """The `[len(positions), Hv, V, K]` states before those tokens of the sequences `owners`.
 
     `p` is packed, and a position is a multiple of `STATE_SPACING` from its sequence's start. The
-    states may be rounded to the dtype of v.
+    states may have no more precision than v.
     """
-    return _STATES_AT(p, positions, owners, forced_backend(p.v))
+    return _STATES_AT(p, positions, owners, dtype, forced_backend(p.v))

@@ -55,8 +55,8 @@ class Problem(NamedTuple):
         final = v.new_empty(shape, dtype=self.state_dtype) if want_final_state else None
         return v.new_empty(v.shape), final
 
-    def empty_states_at(self, positions: Tensor, *_: Tensor) -> Tensor:
-        return self.v.new_empty((positions.shape[0], *self.v.shape[2:], self.k.shape[3]))
+    def empty_states_at(self, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.v.new_empty((owners.shape[0], *self.v.shape[2:], self.k.shape[3]), dtype=dtype)
 
 
 class Gradients(NamedTuple):

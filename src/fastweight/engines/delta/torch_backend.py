@@ -89,7 +89,7 @@ def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     return out, walk.user_layout(states).contiguous() if want_final_state else None
 
 
-def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
+def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
     """See `operator.states_at`."""
     walk = _Walk(p)
     incoming = [state.clone() for *_, state in walk.run(walk.working_states(p.initial_state))]
@@ -98,7 +98,7 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
         counts = -(-p.cu_seqlens.diff() // walk.length)
         within = (positions - p.cu_seqlens[owners]) // walk.length
         steps = (counts.cumsum(0) - counts)[owners] + within
-    return torch.stack(incoming)[steps.clamp(max=len(incoming) - 1)].mT
+    return torch.stack(incoming)[steps.clamp(max=len(incoming) - 1)].mT.to(dtype)
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:

@@ -13,7 +13,6 @@ from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS, prepared_e
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.schedule import schedule_scan
 from fastweight.runtime.backends import require_width
-from fastweight.runtime.buffer import computed
 from fastweight.runtime.compile import Grid, Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
@@ -86,7 +85,7 @@ def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Ten
     return out, final
 
 
-def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor) -> Tensor:
+def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: Any) -> Tensor:
     """See `operator.states_at`."""
     call = _Call(plan, p)
     c, states = call.config, call.new_states()
@@ -94,9 +93,11 @@ def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor) -> Tens
 
     def pick(states: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
         by_chunk = states.transpose(0, 1)[:, :, : c.value_dim, : c.key_dim]
-        return by_chunk[positions // c.chunk + owners]
+        return by_chunk[positions // c.chunk + owners].to(dtype)
 
-    return computed(pick, states, positions, owners, like=lambda: p.empty_states_at(positions))
+    return plan.compute(
+        pick, states, positions, owners, like=p.empty_states_at(positions, owners, dtype)
+    )
 
 
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
