@@ -13,8 +13,8 @@ from fastweight.engines.delta import torch_backend
 from fastweight.engines.delta import triton_backend as kernels
 from fastweight.engines.delta.config import Layer, choose_configs
 from fastweight.engines.delta.schedule import ScanSchedule, schedule_scan
+from fastweight.runtime.chunks import gathered_visits
 from fastweight.runtime.device import TARGETS, target_of
-from fastweight.runtime.steps import gathered_steps
 
 
 @pytest.fixture
@@ -102,8 +102,8 @@ def test_variants_share_their_workspace_layout():
 @pytest.mark.parametrize("dtype", ["bf16", "fp64"])
 def test_the_pytorch_plan_for_offsets_on_a_device(monkeypatch, dtype):
     def plan(batch, tokens, offsets, chunk, lanes):
-        return gathered_steps(tokens, offsets, chunk)
+        return gathered_visits(tokens, offsets, chunk)
 
-    monkeypatch.setattr(torch_backend, "plan_steps", plan)
+    monkeypatch.setattr(torch_backend, "plan_visits", plan)
     with use_backend("torch"):
         assert_accurate(make([0, 64, 0, 6, 130, 56, 0], dtype=dtype, fused=True))

@@ -32,7 +32,7 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("family", EXPECTED)
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
-    """The first case goes to machine code. So do the others where they have Hopper products."""
+    """The first case goes to machine code. So do the others where they have wgmmas."""
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
         {"operator": name} | x for name, record in records for x in record.largest

@@ -25,7 +25,7 @@ from fastweight.testing.records import RECORDS
 
 
 def is_serialised(sass):
-    """Whether ptxas waits after every Hopper product instruction, as it does short of registers."""
+    """Whether ptxas waits after every wgmma instruction, as it does short of registers."""
     products = re.findall(r"HGMMA.*", sass)
     return len(products) > 1 and all("gsb0" in product for product in products)
 
@@ -41,7 +41,7 @@ def registers_and_spills(compiled):
 
 
 def races_with_prefetch(compiled):
-    """Whether a loop leaves a Hopper product unfinished and also reads a tile into registers.
+    """Whether a loop leaves a wgmma unfinished and also reads a tile into registers.
 
     Triton 3.6 gives such a tile one buffer too few, and prefetches into it under the product.
     """

@@ -121,9 +121,9 @@ def write_plot(rows: list[Row], title: str, path: Path) -> None:
     for panel, label in zip(panels, passes, strict=True):
         for index, name in enumerate(names):
             own = [row for row in rows if (row["pass"], row["contender"]) == (label, name)]
-            places = [cases.index(row["case"]) - 0.4 + (index + 0.5) * height for row in own]
+            positions = [cases.index(row["case"]) - 0.4 + (index + 0.5) * height for row in own]
             times = [row["kernel_ms"] for row in own]
-            bars = panel.barh(places, times, height, label=name, color=f"C{index}")
+            bars = panel.barh(positions, times, height, label=name, color=f"C{index}")
             panel.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
         panel.set(title=label, xlabel="kernel time, ms (less is better)", xmargin=0.1)
     panels[0].set_yticks(range(len(cases)), cases)

@@ -37,12 +37,9 @@ def chunk_gsa(
     head_first: bool = True,
 ) -> tuple[Tensor, StatePair]:
     """`fastweight.chunk_gsa`. `offsets` is its `cu_seqlens`, and needs `head_first=False`."""
+    options: dict[str, Any] = {"checkpoint_level": checkpoint_level, "cu_seqlens": offsets}
     q, k, v, s, g = _time_first(head_first, ("offsets", offsets), q=q, k=k, v=v, s=s, g=g)
-    o, states = gsa.chunk_gsa(
-        *(q, k, v, s, g, scale, initial_state, output_final_state),
-        checkpoint_level=checkpoint_level,
-        cu_seqlens=offsets,
-    )
+    o, states = gsa.chunk_gsa(q, k, v, s, g, scale, initial_state, output_final_state, **options)
     return o.transpose(1, 2).contiguous() if head_first else o, states
 
 

@@ -8,7 +8,7 @@ from fastweight.compat._servers import check_softplus, gated_problem, packed_dec
 from fastweight.compat._states import CHUNK, chunk_states, keep_checkpoints
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
-from fastweight.engines.step.indices import check_indices, check_places
+from fastweight.engines.step.indices import check_indices, check_range
 from fastweight.engines.step.operator import RECURRENT, serve
 from fastweight.engines.step.request import Request
 from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
@@ -16,8 +16,8 @@ from fastweight.ops.pool_arguments import check_per_sequence, check_pool, refuse
 from fastweight.ops.serving import checked_update
 from fastweight.runtime.buffer import computed
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, may_read
-from fastweight.runtime.places import read_rows, write_rows
 from fastweight.runtime.plan import planned
+from fastweight.runtime.rows import read_rows, write_rows
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -33,7 +33,7 @@ def _prefill(p: Problem, r: Request, chunks: Pair, tracked: Pair, mapped: Pair) 
     (pool, slots), (track_state, track_chunk), (out, rows) = (r.pool, r.slots), tracked, mapped
     check_indices(p, r)
     if out is not None and may_read(p.v):
-        check_places("output_indices", rows.cpu(), 0, out.shape[1], True)
+        check_range("output_indices", rows.cpu(), 0, out.shape[1], True)
     if pool is not None and slots is not None:
         real = (slots >= 0) & (slots < len(pool))
         p = p._replace(initial_state=read_rows(pool, slots, real))

@@ -42,7 +42,9 @@ def _adapted(operator: Function) -> Function:
         if cu_seqlens is None and stray.get("seq_idx") is not None:
             raise fail("cu_seq_lens_q", "the offsets of a packed batch, beside seq_idx", "None")
         return operator(
-            *(_in_rows(query), _in_rows(key), _in_rows(value), g, beta),
+            *map(_in_rows, (query, key, value)),
+            g=g,
+            beta=beta,
             initial_state=initial_state,
             output_final_state=output_final_state,
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
@@ -64,10 +66,10 @@ def _kept_apart(convolve: Function) -> Function:
         gap, length = (weight.shape[-1] - 1) * keywords.get("dilation", 1), x.shape[-1]
         tokens = torch.arange(length, device=x.device)
         starts = offsets[1:-1] + (length - offsets[-1])  # a cache puts its tokens in front
-        places = tokens + gap * torch.searchsorted(starts, tokens, right=True)
+        positions = tokens + gap * torch.searchsorted(starts, tokens, right=True)
         spread = x.new_zeros(x.shape[0], length + gap * len(starts), x.shape[1])
-        spread = spread.index_copy(1, places, x.mT).mT
-        return convolve(spread, weight, *others, **keywords).mT.index_select(1, places).mT
+        spread = spread.index_copy(1, positions, x.mT).mT
+        return convolve(spread, weight, *others, **keywords).mT.index_select(1, positions).mT
 
     return convolution
 

@@ -16,10 +16,10 @@ T = TypeVar("T")
 
 @functools.lru_cache(maxsize=1024)
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [], 1
+    strides, stride = [], 1
     for size in shape[::-1]:
-        strides.append(step)
-        step *= size or 1
+        strides.append(stride)
+        stride *= size or 1
     return tuple(strides[::-1])
 
 

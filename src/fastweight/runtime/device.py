@@ -29,9 +29,9 @@ TARGETS = {
 }
 
 
-def pipeline_stages(target: Target, step_bytes: int, resident_bytes: int) -> int:
-    """How many steps' tiles fit in shared memory. More than three gain nothing."""
-    return max(1, min(3, (target.shared_memory - resident_bytes - _SPARE_BYTES) // step_bytes))
+def pipeline_stages(target: Target, stage_bytes: int, resident_bytes: int) -> int:
+    """How many iterations' tiles fit in shared memory. More than three gain nothing."""
+    return max(1, min(3, (target.shared_memory - resident_bytes - _SPARE_BYTES) // stage_bytes))
 
 
 def interpreting() -> bool:

@@ -1,4 +1,4 @@
-"""Finds, in a kernel's machine code, Hopper products that ptxas has miscompiled.
+"""Finds, in a kernel's machine code, wgmmas that ptxas has miscompiled.
 
 ptxas 12.8, which Triton 3.6 ships, has two such faults. Both give wrong numbers, and whether they
 strike depends on register allocation, and so on the shapes that a kernel is compiled for.

@@ -52,21 +52,21 @@ def _local(name: str, x: Any, axes: Axes, cuts: list[int | None], mesh: Any) -> 
     if not _is_dtensor(x) or x.device_mesh != mesh:
         got = x.device_mesh if _is_dtensor(x) else "a plain tensor"
         raise fail(name, "a DTensor on the mesh of v", got)
-    wanted, sizes, places = _placements(cuts, axes), list(x.shape), []
+    wanted, sizes, parts = _placements(cuts, axes), list(x.shape), []
     for dimension, cut in enumerate(cuts):
         if cut is not None and (axis := axes[cut]) is not None:
             if sizes[axis] % mesh.size(dimension):
                 raise fail(name, f"axis {axis} to divide evenly among the ranks", list(x.shape))
             sizes[axis] //= mesh.size(dimension)
-            places.append((axis, mesh.get_local_rank(dimension) * sizes[axis], sizes[axis]))
+            parts.append((axis, mesh.get_local_rank(dimension) * sizes[axis], sizes[axis]))
     if tuple(x.placements) == wanted:
         return x.to_local(grad_placements=_placements(cuts, axes, gradient=True))
     if not all(placement.is_replicate() for placement in x.placements):
         raise fail(name, f"placements {wanted}, like v, or none but Replicate()", x.placements)
     shares = _placements([cut if cut is None else 0 for cut in cuts], _PARAMETERS, gradient=True)
     local = x.to_local(grad_placements=shares)
-    for place in places:
-        local = local.narrow(*place)
+    for part in parts:
+        local = local.narrow(*part)
     return local
 
 

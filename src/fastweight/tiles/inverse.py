@@ -44,7 +44,7 @@ def _merge(inverse: tl.tensor, between: tl.tensor, BLOCKS: tl.constexpr) -> tl.t
     """Join the blocks of a block diagonal inverse, `BLOCKS` at a time, given -L between them."""
     coupling = matmul(between, inverse.to(between.dtype)).to(between.dtype)
     merged = inverse
-    for _ in tl.static_range(BLOCKS - 1):  # each step settles one more diagonal of blocks
+    for _ in tl.static_range(BLOCKS - 1):  # each round settles one more diagonal of blocks
         merged = matmul(merged.to(between.dtype), coupling, inverse)
     return merged
 

@@ -1,8 +1,8 @@
 """Where each sequence and chunk lies, worked out on the device.
 
-Every chunk has a *slot* in the workspaces. In a dense batch, sequence n owns the slots from
+Every chunk has an *entry* in the workspaces. In a dense batch, sequence n owns the entries from
 `n * ceil(T / chunk)`. In a packed one it owns those from `start // chunk + n`, which needs no
-prefix sum and leaves at most one slot per sequence empty. Offsets are clamped into the tensor, so
+prefix sum and leaves at most one entry per sequence empty. Offsets are clamped into the tensor, so
 that bad ones give wrong results but no stray access.
 """
 
@@ -21,22 +21,22 @@ class Sequences(NamedTuple):
     offsets: torch.Tensor | None
     number: int
     tokens: int
-    slots: int
+    entries: int
 
 
 class Span(NamedTuple):
-    """A run of tokens in a kernel, and the slot of its first chunk."""
+    """A run of tokens in a kernel, and the entry of its first chunk."""
 
     batch: tl.tensor
     start: tl.tensor
     length: tl.tensor
-    slot: tl.tensor
+    entry: tl.tensor
 
 
-def sequences_of(p: Any, slots: int) -> Sequences:
-    """Those of a problem, whose workspaces have room for so many chunks."""
+def sequences_of(p: Any, entries: int) -> Sequences:
+    """Those of a problem, whose workspaces have so many entries for each head."""
     offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    return Sequences(offsets, hide(p.sequences), hide(p.v.shape[1]), hide(slots))
+    return Sequences(offsets, hide(p.sequences), hide(p.v.shape[1]), hide(entries))
 
 
 @triton.jit
@@ -62,32 +62,34 @@ def sequence_span(sequences: Sequences, index: tl.tensor, CHUNK: tl.constexpr) -
 @triton.jit
 def owner_of(
     sequences: Sequences,
-    slot: tl.tensor,
+    entry: tl.tensor,
     first: tl.tensor,
     beyond: tl.tensor,
     size: tl.tensor,
     SPARE: tl.constexpr,
 ) -> tl.tensor:
-    """The last packed sequence n in a range for which `start // size + SPARE * n <= slot`."""
+    """The last packed sequence n in a range for which `start // size + SPARE * n <= entry`."""
     while beyond - first > 1:
         middle = first + (beyond - first) // 2
-        reached = _offset(sequences, middle) // size + SPARE * middle <= slot
+        reached = _offset(sequences, middle) // size + SPARE * middle <= entry
         first = tl.where(reached, middle, first)
         beyond = tl.where(reached, beyond, middle)
     return first
 
 
 @triton.jit
-def chunk_span(sequences: Sequences, slot: tl.tensor, CHUNK: tl.constexpr) -> Span:
-    """The tokens of the chunk in `slot`. An empty slot has length 0."""
+def chunk_span(sequences: Sequences, entry: tl.tensor, CHUNK: tl.constexpr) -> Span:
+    """The tokens of the chunk in `entry`. An empty entry has length 0."""
     if sequences.offsets is None:
-        owner = slot // tl.cdiv(reveal(sequences.tokens).to(tl.int32), CHUNK)
+        owner = entry // tl.cdiv(reveal(sequences.tokens).to(tl.int32), CHUNK)
     else:
-        owner = owner_of(sequences, slot, slot * 0, reveal(sequences.number).to(tl.int32), CHUNK, 1)
+        owner = owner_of(
+            sequences, entry, entry * 0, reveal(sequences.number).to(tl.int32), CHUNK, 1
+        )
     sequence = sequence_span(sequences, owner, CHUNK)
-    skipped = (slot - sequence.slot) * CHUNK
+    skipped = (entry - sequence.entry) * CHUNK
     length = tl.where(skipped < 0, 0, tl.minimum(tl.maximum(sequence.length - skipped, 0), CHUNK))
-    return Span(sequence.batch, sequence.start + skipped, length, slot)
+    return Span(sequence.batch, sequence.start + skipped, length, entry)
 
 
 @triton.jit
@@ -99,11 +101,11 @@ def segment_span(
     each = tl.cdiv(chunks, segments)
     skipped = segment * each * CHUNK
     length = tl.minimum(sequence.length - skipped, each * CHUNK)
-    span = Span(sequence.batch, sequence.start + skipped, length, sequence.slot + segment * each)
+    span = Span(sequence.batch, sequence.start + skipped, length, sequence.entry + segment * each)
     return span, (chunks - 1) // each
 
 
 @triton.jit
-def workspace_index(sequences: Sequences, head: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    """The int64 position of a chunk in a workspace laid out as `[heads, slots, ...]`."""
-    return reveal(sequences.slots) * head + slot
+def workspace_index(sequences: Sequences, head: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """The int64 position of a chunk in a workspace laid out as `[heads, entries, ...]`."""
+    return reveal(sequences.entries) * head + entry

@@ -1,7 +1,7 @@
 """Windows: bounded matrices in global memory that are read and written a tile at a time.
 
 Outside its bounds a window reads as zeros and drops writes. With `TMA` it is a tensor descriptor,
-served by Hopper's copy engine; without, masked pointers.
+served by Hopper's TMA; without, masked pointers.
 """
 
 from typing import NamedTuple

@@ -9,8 +9,8 @@ from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.buffer import computed
+from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.plan import Plan
-from fastweight.runtime.steps import count_slots
 from fastweight.tiles.gates import gates_of
 from fastweight.tiles.scalars import scalars
 from fastweight.tiles.sequences import sequences_of
@@ -53,11 +53,14 @@ class Call:
         )
 
     def cut_into_chunks(self, chunk: int) -> None:
-        self.chunk, self.slots = chunk, count_slots(self.number, self.tokens, self.packed, chunk)
-        self.sequences = sequences_of(self.p, self.slots)
+        self.chunk, self.entries = (
+            chunk,
+            count_entries(self.number, self.tokens, self.packed, chunk),
+        )
+        self.sequences = sequences_of(self.p, self.entries)
 
     def per_chunk(self, heads: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return self.p.v.new_empty((heads, self.slots or 1, rows, columns), dtype=dtype)
+        return self.p.v.new_empty((heads, self.entries or 1, rows, columns), dtype=dtype)
 
     def new_vectors(self, rows: int) -> Tensor:
         return self.per_chunk(self.layer.value_heads, rows, self.chunk, torch.float32)
@@ -68,11 +71,11 @@ class Call:
         """Add those of the gates and their parameters."""
         p, heads, variant = self.p, self.layer.value_heads, gate_variant(self.layer, self.chunk)
         dg, d_beta = p.g.new_empty(p.g.shape), p.beta.new_empty(p.beta.shape)
-        shares = None if p.A_log is None else sums.new_full((heads, self.slots, 2), 0)
+        shares = None if p.A_log is None else sums.new_full((heads, self.entries, 2), 0)
         self.plan.launch(
             gate_gradients,
             variant,
-            (self.slots * heads // variant.config.heads, 1),
+            (self.entries * heads // variant.config.heads, 1),
             gates=self.gates,
             sequences=self.sequences,
             sums=sums,

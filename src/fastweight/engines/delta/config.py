@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     normalize: bool = False
     beta_ceiling: int | None = None
     state_v_first: bool = False
-    aligned: bool = True  # whether the copy engine can address q, k, v and the cotangent
+    aligned: bool = True  # whether TMA can address q, k, v and the cotangent
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Config:
     prepare_warps: int
     prepare_registers: int | None
 
-    tma: bool  # scans use the copy engine; only on sm_90, the one place where that has been run
+    tma: bool  # scans use TMA. Only on sm_90, as no other has been run
     value_block: int  # value channels of one scan program
     scan_warps: int
     scan_stages: int
     splits: bool  # whether the scan can start from segment maps
 
-    # Value channels per step, and pipeline depth, of the three passes of `chunk_gradients`.
+    # Value channels per iteration, and pipeline depth, of the three passes of `chunk_gradients`.
     gradient_warps: int
     pair_block: int
     pair_stages: int
@@ -103,7 +103,7 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
     wide_block = min(state_block * (2 if key_block <= 128 else 1), _tile_width(layer.value_dim))
 
     token_bytes = chunk * size  # of one channel
-    scan_step = chunk * 2 * key_bytes + token_bytes * (value_block + 2 * chunk)
+    scan_stage = chunk * 2 * key_bytes + token_bytes * (value_block + 2 * chunk)
     resident = 2 * chunk * (key_bytes + 2 * token_bytes)  # q, k and their Gram matrices' gradients
     config = Config(
         key_heads=layer.key_heads,
@@ -126,7 +126,7 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
         tma=half and layer.aligned and target.arch == 90,
         value_block=value_block,
         scan_warps=4,
-        scan_stages=pipeline_stages(target, scan_step, value_block * (key_bytes + token_bytes)),
+        scan_stages=pipeline_stages(target, scan_stage, value_block * (key_bytes + token_bytes)),
         splits=half and key_block <= 128 and target.vendor == "cuda",
         gradient_warps=8 if half and key_block > 64 and target.vendor == "cuda" else 4,
         pair_block=wide_block,

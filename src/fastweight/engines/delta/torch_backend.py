@@ -9,16 +9,16 @@ from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.torch_activations import Activations, norm_backward, norm_factor
 from fastweight.engines.delta.torch_chunk import Chunk
 from fastweight.engines.delta.torch_invariance import invariant_backward, invariant_forward
-from fastweight.runtime.steps import Step, new_result, plan_steps
+from fastweight.runtime.chunks import Visit, new_result, plan_visits
 
-# Tokens in a step. Fewer mean less arithmetic, and more calls, which a GPU pays more for.
+# Tokens in a visit. Fewer mean less arithmetic, and more calls, which a GPU pays more for.
 _CPU_CHUNK, _DEVICE_CHUNK = 32, 64
-# State elements in one step on a CPU: enough to amortise Python, few enough to stay in cache.
-_CPU_STEP_ELEMENTS = 1 << 18
+# State elements in one visit on a CPU: enough to amortise Python, few enough to stay in cache.
+_CPU_VISIT_ELEMENTS = 1 << 18
 
 
 class _Walk:
-    """A problem cut into steps, with its gates activated, in the working dtype."""
+    """A problem cut into visits, with its gates activated, in the working dtype."""
 
     def __init__(self, p: Problem) -> None:
         self.p, self.dtype = p, p.state_dtype
@@ -27,36 +27,36 @@ class _Walk:
         lanes, self.length = batch, _DEVICE_CHUNK
         if p.v.device.type == "cpu":
             self.length = _CPU_CHUNK
-            lanes = _CPU_STEP_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
-        self.steps = plan_steps(batch, tokens, p.cu_seqlens, self.length, max(lanes, 1))
+            lanes = _CPU_VISIT_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
+        self.visits = plan_visits(batch, tokens, p.cu_seqlens, self.length, max(lanes, 1))
         self.activations = Activations(p)
         self.gate, self.beta = self.activations.gate, self.activations.beta
 
-    def read(self, step: Step, x: Tensor) -> Tensor:
-        """The step's part of `[B, T, heads, ...]`, as `[sequences * heads, tokens, ...]`."""
-        return step.read(x).transpose(1, 2).to(self.dtype).flatten(0, 1)
+    def read(self, visit: Visit, x: Tensor) -> Tensor:
+        """The visit's part of `[B, T, heads, ...]`, as `[sequences * heads, tokens, ...]`."""
+        return visit.read(x).transpose(1, 2).to(self.dtype).flatten(0, 1)
 
-    def write(self, step: Step, x: Tensor, values: Tensor) -> None:
-        step.write(x, values.unflatten(0, (-1, x.shape[2])).transpose(1, 2))
+    def write(self, visit: Visit, x: Tensor, values: Tensor) -> None:
+        visit.write(x, values.unflatten(0, (-1, x.shape[2])).transpose(1, 2))
 
-    def chunk(self, step: Step) -> Chunk:
-        q, k = self.read(step, self.p.q), self.read(step, self.p.k)
+    def chunk(self, visit: Visit) -> Chunk:
+        q, k = self.read(visit, self.p.q), self.read(visit, self.p.k)
         if self.p.normalize:
             q, k = q * norm_factor(q), k * norm_factor(k)
         if self.group > 1:
             q, k = (x[:, None].expand(-1, self.group, -1, -1).flatten(0, 1) for x in (q, k))
-        gate, beta = self.read(step, self.gate), self.read(step, self.beta)
+        gate, beta = self.read(visit, self.gate), self.read(visit, self.beta)
         if k.device.type == "cpu":  # four products read it, and strided rows collide in the cache
             k = k.contiguous()
         return Chunk(q, k, gate.contiguous(), beta.contiguous(), self.p.query_scale)
 
-    def write_key_gradient(self, step: Step, x: Tensor, dx: Tensor, gradient: Tensor) -> None:
+    def write_key_gradient(self, visit: Visit, x: Tensor, dx: Tensor, gradient: Tensor) -> None:
         """Undo what `chunk` did to q or k."""
         if self.group > 1:
             gradient = gradient.unflatten(0, (-1, self.group)).sum(1)
         if self.p.normalize:
-            gradient = norm_backward(self.read(step, x), gradient)
-        self.write(step, dx, gradient)
+            gradient = norm_backward(self.read(visit, x), gradient)
+        self.write(visit, dx, gradient)
 
     def working_states(self, given: Tensor | None) -> Tensor:
         """A `[N, heads, K, V]` copy of a user's states, or zeros."""
@@ -67,15 +67,15 @@ class _Walk:
     def user_layout(self, states: Tensor) -> Tensor:
         return states.mT if self.p.state_v_first else states
 
-    def run(self, states: Tensor) -> Iterator[tuple[Step, Chunk, Tensor, Tensor]]:
-        """Yield each step with its errors and incoming state, then advance `states` in place."""
-        for step in self.steps:
-            chunk, state = self.chunk(step), step.read_state(states)
+    def run(self, states: Tensor) -> Iterator[tuple[Visit, Chunk, Tensor, Tensor]]:
+        """Yield each visit with its errors and incoming state, then advance `states` in place."""
+        for visit in self.visits:
+            chunk, state = self.chunk(visit), visit.read_state(states)
             merged = state.flatten(0, 1)
-            errors = chunk.errors(self.read(step, self.p.v), merged)
-            yield step, chunk, errors, merged
+            errors = chunk.errors(self.read(visit, self.p.v), merged)
+            yield visit, chunk, errors, merged
             chunk.advance(errors, merged)
-            step.write_state(states, state)
+            visit.write_state(states, state)
 
 
 def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
@@ -83,9 +83,9 @@ def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     if p.batch_invariant and p.v.numel():
         return invariant_forward(forward, p, want_final_state)
     walk = _Walk(p)
-    out, states = new_result(p.v, walk.steps), walk.working_states(p.initial_state)
-    for step, chunk, errors, state in walk.run(states):
-        walk.write(step, out, chunk.outputs(errors, state))
+    out, states = new_result(p.v, walk.visits), walk.working_states(p.initial_state)
+    for visit, chunk, errors, state in walk.run(states):
+        walk.write(visit, out, chunk.outputs(errors, state))
     return out, walk.user_layout(states).contiguous() if want_final_state else None
 
 
@@ -93,12 +93,12 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype)
     """See `operator.states_at`."""
     walk = _Walk(p)
     incoming = [state.clone() for *_, state in walk.run(walk.working_states(p.initial_state))]
-    steps = positions // walk.length + owners  # on a device, steps are slots
+    visits = positions // walk.length + owners  # on a device, visits are entries
     if positions.is_cpu and p.cu_seqlens is not None:
         counts = -(-p.cu_seqlens.diff() // walk.length)
         within = (positions - p.cu_seqlens[owners]) // walk.length
-        steps = (counts.cumsum(0) - counts)[owners] + within
-    return torch.stack(incoming)[steps.clamp(max=len(incoming) - 1)].mT.to(dtype)
+        visits = (counts.cumsum(0) - counts)[owners] + within
+    return torch.stack(incoming)[visits.clamp(max=len(incoming) - 1)].mT.to(dtype)
 
 
 def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
@@ -107,21 +107,21 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
         return invariant_backward(backward, p, d_out, d_final_state)
     walk = _Walk(p)
     replay = walk.run(walk.working_states(p.initial_state))
-    kept = [(step, chunk.inverse, errors, state.clone()) for step, chunk, errors, state in replay]
-    dq, dk, dv = (new_result(x, walk.steps) for x in (p.q, p.k, p.v))
+    kept = [(visit, chunk.inverse, errors, state.clone()) for visit, chunk, errors, state in replay]
+    dq, dk, dv = (new_result(x, walk.visits) for x in (p.q, p.k, p.v))
     dg, d_beta = (x.new_zeros(x.shape) for x in (walk.gate, walk.beta))
     d_states = walk.working_states(d_final_state)
     while kept:
-        step, inverse, errors, state = kept.pop()
-        d_state = step.read_state(d_states)
-        d = walk.chunk(step).backward(
-            inverse, errors, state, walk.read(step, d_out), d_state.flatten(0, 1)
+        visit, inverse, errors, state = kept.pop()
+        d_state = visit.read_state(d_states)
+        d = walk.chunk(visit).backward(
+            inverse, errors, state, walk.read(visit, d_out), d_state.flatten(0, 1)
         )
-        step.write_state(d_states, d_state)
-        walk.write_key_gradient(step, p.q, dq, d.q)
-        walk.write_key_gradient(step, p.k, dk, d.k)
+        visit.write_state(d_states, d_state)
+        walk.write_key_gradient(visit, p.q, dq, d.q)
+        walk.write_key_gradient(visit, p.k, dk, d.k)
         for whole, part in (dv, d.v), (dg, d.g), (d_beta, d.beta):
-            walk.write(step, whole, part)
+            walk.write(visit, whole, part)
 
     dg, d_beta, d_A_log, d_dt_bias = walk.activations.gradients(dg, d_beta)
     d_initial = None

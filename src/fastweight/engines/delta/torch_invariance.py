@@ -1,7 +1,7 @@
 """Batch invariance for the PyTorch back end, whose library calls round by their shapes.
 
 On a CPU each sequence becomes a problem of its own. On a device the lengths are not known, so the
-batch becomes one packed problem, in which every step has the same shape.
+batch becomes one packed problem, in which every visit has the same shape.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -38,14 +38,14 @@ class _Call(Call):
     def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
         """The arguments that all scans share. It may replace q and k by their unit rows."""
         c, dtype, q, k = self.config, self.layer.dtype, self.q, self.k
-        size = prepared_elements(c.value_heads * self.slots, c.chunk, dtype.itemsize)
+        size = prepared_elements(c.value_heads * self.entries, c.chunk, dtype.itemsize)
         workspace = self.p.v.new_empty((size,))
         if c.stores_unit_rows:
             self.q, self.k = new_like(q.data), new_like(k.data)
         self.plan.launch(
             prepare_chunks,
             Variant(c, c.prepare_warps, c.prepare_registers),
-            (self.slots * c.value_heads // c.prepare_heads, 1),
+            (self.entries * c.value_heads // c.prepare_heads, 1),
             q=q,
             k=k,
             unit_q=self.q if c.stores_unit_rows else None,
@@ -122,7 +122,7 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
     plan.launch(
         chunk_gradients,
         Variant(c, c.gradient_warps),
-        (call.slots * c.key_heads, 1),
+        (call.entries * c.key_heads, 1),
         **both,
         k=call.k,
         sequences=call.sequences,

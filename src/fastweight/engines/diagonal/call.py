@@ -32,10 +32,10 @@ def _ends(initial: Tensor | None, final: Tensor | None) -> dict[str, Any]:
 
 class Call:
     def __init__(self, plan: Plan, p: Problem, slotted: bool = False) -> None:
-        self._launch, self._p, self._heads, self._slots = plan.launch, p, p.q.shape[2], p.slots
+        self._launch, self._p, self._heads, self._entries = plan.launch, p, p.q.shape[2], p.entries
         self.q, self._v = strided(p.q), strided(p.v)
         self._bonus = None if p.bonus is None else p.bonus.contiguous()
-        self._sequences = sequences_of(p, self._slots)
+        self._sequences = sequences_of(p, self._entries)
         # What every kernel but the scans takes.
         self._shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self._sequences}
         self._shared["scale"] = p.query_scale
@@ -53,14 +53,14 @@ class Call:
         self._variants = config.choose_variants(layer, target_of(p.v.device))
 
     def _per_chunk(self, heads: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._p.v.new_empty((heads, self._slots or 1, *shape), dtype=dtype)
+        return self._p.v.new_empty((heads, self._entries or 1, *shape), dtype=dtype)
 
     def _value_blocks(self, variant: Variant) -> int:
         return -(-self._p.v.shape[3] // variant.config.value_block)
 
     def _chunkwise_grid(self) -> Grid:
         c = self._variants.mild_gradients.config
-        return self._slots * self._heads * -(-c.key_dim // c.key_step), 1
+        return self._entries * self._heads * -(-c.key_dim // c.key_slice), 1
 
     def new_chunk_states(self, heads: int) -> Tensor:
         return self._per_chunk(heads, self._p.v.shape[3], self._p.k.shape[3])
@@ -77,7 +77,7 @@ class Call:
             carries=self._per_chunk(heads, width, dtype=torch.float32),
         )
         own = {"q": readers, "bonus": self._bonus, "prepared": prepared}
-        self._launch(prepare_decays, variant, (self._slots * heads, 1), self._shared, own)
+        self._launch(prepare_decays, variant, (self._entries * heads, 1), self._shared, own)
         return prepared
 
     def scan(
@@ -93,7 +93,7 @@ class Call:
         """With a `cotangent`, of the state's gradient."""
         p, variant = self._p, self._variants.cotangent_scan if cotangent else self._variants.scan
         c, programs = variant.config, p.sequences * self._heads * self._value_blocks(variant)
-        chunks = 0 if p.batch_invariant else self._slots // max(p.sequences, 1)
+        chunks = 0 if p.batch_invariant else self._entries // max(p.sequences, 1)
         segments = config.count_segments(c, programs, chunks, multiprocessors_of(p.v.device))
         shape = programs, segments - 1, c.value_block + 1, c.key_block
         shared: dict[str, Any] = {
@@ -134,13 +134,13 @@ class Call:
         variant, c = self._variants.transposed, self._variants.transposed.config
         own = {"q": self.q, "v": self._v, "carries": carries, "states": states, "out": strided(out)}
         self._launch(read_transposed, variant, self._chunkwise_grid(), self._shared, own)
-        return out if c.key_dim <= c.key_step else computed(Tensor.softmax, out, -1)
+        return out if c.key_dim <= c.key_slice else computed(Tensor.softmax, out, -1)
 
     def gradients(self, **own: Any) -> Tensor | None:
         """Launch `decay_gradients` with these arguments too. Returns the gradient of the bonus."""
         own |= self._shared | {"v": self._v, "bonus": self._bonus}
         if self._bonus is not None:
-            shape = self._heads, self._slots, self._variants.mild_gradients.config.key_block
+            shape = self._heads, self._entries, self._variants.mild_gradients.config.key_block
             own["bonus_shares"] = self._bonus.new_full(shape, 0, dtype=torch.float32)
         for variant in self._variants.mild_gradients, self._variants.hard_gradients:
             self._launch(decay_gradients, variant, self._chunkwise_grid(), own)

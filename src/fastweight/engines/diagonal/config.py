@@ -50,7 +50,7 @@ class Config:
     chunk: int  # tokens
     levels: int  # of halving
     key_block: int  # a tile's width, where it covers all key channels
-    key_step: int  # and where it covers some
+    key_slice: int  # and where it covers some
     value_block: int
     stages: int = 1
     cotangent: bool = False  # the scan carries the state's gradient
@@ -101,15 +101,15 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         chunk=chunk,
         levels=chunk.bit_length() - 1,
         key_block=key_block,
-        key_step=64 if half else 32,
+        key_slice=64 if half else 32,
         value_block=64 if half else 16,
     )
     hopper = half and target.arch == 90
     scan, warps = _pipelined(c, target, size, 1), 8 if hopper and key_block == 256 else 4
     cotangent_scan = replace(_pipelined(c, target, size, 1 + bf16), cotangent=True)
     wide_scan = replace(scan, value_block=128) if warps == 8 and layer.value_dim > 64 else scan
-    step_stages = pipeline_stages(target, 2 * c.value_block * size * (chunk + c.key_step), 0)
-    gradients = replace(c, stages=min(step_stages, 2))
+    slice_stages = pipeline_stages(target, 2 * c.value_block * size * (chunk + c.key_slice), 0)
+    gradients = replace(c, stages=min(slice_stages, 2))
     walk = replace(c, key_block=_power_of_2(layer.key_dim, 32), value_block=32)
     if walk.key_block <= 64 and layer.value_dim >= 256:
         walk = replace(walk, value_block=64)
@@ -120,7 +120,7 @@ def choose_variants(layer: Layer, target: Target) -> Variants:
         cotangent_scan=Variant(cotangent_scan, warps),
         mild_gradients=Variant(gradients, 4),
         hard_gradients=Variant(replace(gradients, halves=True), 4),
-        transposed=Variant(replace(c, stages=step_stages), 4),
+        transposed=Variant(replace(c, stages=slice_stages), 4),
         walk=Variant(walk, min(walk.key_block // 16, 4)),
         fused=Variant(replace(c, stages=2, pairs="bf16"), 4) if fuses else None,
     )

@@ -1,7 +1,7 @@
 """ABC: slot weights that a running softmax over time turns into writes and gates.
 
 With `z = logcumsumexp(s)`, the write is `exp(s - z)` and the gate `z_before - z`. Both follow from
-`s - z_before` without cancelling. Scans double their reach at each step, so they restart in each
+`s - z_before` without cancelling. Scans double their reach in each round, so they restart in each
 packed sequence with no lengths on the host.
 """
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight.runtime.steps import count_slots
+from fastweight.runtime.chunks import count_entries
 
 MAX_KEY_DIM = 256  # of the kernels. It bounds the channels that decay, and not the others
 
@@ -57,9 +57,9 @@ class Problem(NamedTuple):
         return chunk_length(self.v.dtype, self.k.shape[3])
 
     @property
-    def slots(self) -> int:
+    def entries(self) -> int:
         packed = self.cu_seqlens is not None
-        return count_slots(self.sequences, self.v.shape[1], packed, self.chunk)
+        return count_entries(self.sequences, self.v.shape[1], packed, self.chunk)
 
     @property
     def flops(self) -> int:
@@ -81,7 +81,7 @@ class Problem(NamedTuple):
 
     def empty_chunk_states(self) -> Tensor:
         """For the state that enters each chunk. Every back end fills and reads the same format."""
-        return self.v.new_empty((self.v.shape[2], self.slots, self.v.shape[3], self.k.shape[3]))
+        return self.v.new_empty((self.v.shape[2], self.entries, self.v.shape[3], self.k.shape[3]))
 
 
 def chunk_length(dtype: torch.dtype, key_dim: int) -> int:

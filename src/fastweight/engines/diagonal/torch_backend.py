@@ -70,7 +70,7 @@ def _scan(
         updates = v[heads].mT @ (chunks.k * chunks.write)[heads]
         entering = _carry(states, slab, chunks.total[heads], updates, False)
         if kept is not None:
-            kept[:, slab.slots] = entering.movedim(2, 0).to(kept.dtype)
+            kept[:, slab.entries] = entering.movedim(2, 0).to(kept.dtype)
         yield slab, chunks, v, entering
 
 
@@ -115,7 +115,7 @@ def backward(
     for slab in reversed(slabs):
         chunks, v, d_result = _chunks(p, slab), _read(p, slab, p.v), _read(p, slab, results)
         q = _read(p, slab, readers) * p.query_scale
-        entering = _for_queries(p, kept[:, slab.slots].movedim(0, 2).to(q.dtype))
+        entering = _for_queries(p, kept[:, slab.entries].movedim(0, 2).to(q.dtype))
         d_leaving = _carry(d_states, slab, chunks.total, d_result.mT @ (q * chunks.read), True)
         scores, d_scores = chunks.scores(q), d_result @ v.mT
         dv = (scores.mT @ d_result).add_((chunks.k * chunks.write) @ d_leaving.mT)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.diagonal.problem import Problem
-from fastweight.runtime.steps import packed_slots
+from fastweight.runtime.chunks import packed_entries
 
 # Elements of a slab's widest tiles: few enough for a CPU's cache, and enough to keep a GPU busy.
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 23
@@ -19,7 +19,7 @@ class Slab(NamedTuple):
     tokens: Tensor  # [rows, chunks, length]
     present: Tensor  # [rows, chunks, length]
     owners: Tensor  # [rows, chunks]: sequences
-    slots: Tensor  # [rows, chunks]
+    entries: Tensor  # [rows, chunks]
 
     def read(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """`[rows, chunks, heads, length, channels]`, with zeros for absent tokens."""
@@ -29,8 +29,8 @@ class Slab(NamedTuple):
     def write(self, x: Tensor, tiles: Tensor) -> None:
         """`x` is contiguous and starts as zeros: absent tokens add zero to other chunks' rows."""
         tiles = tiles.transpose(2, 3).to(x.dtype).where(self.present[..., None, None], 0)
-        places = self.rows * x.shape[1] + self.tokens
-        x.flatten(0, 1).index_add_(0, places.flatten(), tiles.flatten(0, 2))
+        positions = self.rows * x.shape[1] + self.tokens
+        x.flatten(0, 1).index_add_(0, positions.flatten(), tiles.flatten(0, 2))
 
 
 def plan_slabs(p: Problem) -> list[Slab]:
@@ -38,14 +38,14 @@ def plan_slabs(p: Problem) -> list[Slab]:
     (batch, tokens, heads, _), length = p.q.shape, p.chunk
     if tokens == 0 or p.sequences == 0:
         return []
-    slots = torch.arange(p.slots, device=p.v.device).view(batch, -1)
-    rows = slots // slots.shape[1]
+    entries = torch.arange(p.entries, device=p.v.device).view(batch, -1)
+    rows = entries // entries.shape[1]
     if p.cu_seqlens is None:
-        places = torch.arange(slots.shape[1] * length, device=slots.device).view(-1, length)
-        places, owners = places.expand(batch, -1, -1), rows
-        places, present = places.clamp(max=tokens - 1), places < tokens
+        positions = torch.arange(entries.shape[1] * length, device=entries.device).view(-1, length)
+        positions, owners = positions.expand(batch, -1, -1), rows
+        positions, present = positions.clamp(max=tokens - 1), positions < tokens
     else:
-        places, present, owners = (x[None] for x in packed_slots(tokens, p.cu_seqlens, length))
+        positions, present, owners = (x[None] for x in packed_entries(tokens, p.cu_seqlens, length))
         owners = owners[..., 0]
 
     most = 1
@@ -54,15 +54,15 @@ def plan_slabs(p: Problem) -> list[Slab]:
         narrow, wide = sorted((p.k.shape[3], p.v.shape[3]))
         budget = _CPU_ELEMENTS if p.v.is_cpu else _DEVICE_ELEMENTS
         most = max(budget // (heads * max(wide, length) * max(narrow, length)), 1)
-    places, present = places[..., :length], present[..., :length]
+    positions, present = positions[..., :length], present[..., :length]
     if p.reverse:
-        places, present = places.flip(1, 2), present.flip(1, 2)
-        owners, slots = owners.flip(1), slots.flip(1)
-    whole = rows[..., None], places, present, owners, slots
+        positions, present = positions.flip(1, 2), present.flip(1, 2)
+        owners, entries = owners.flip(1), entries.flip(1)
+    whole = rows[..., None], positions, present, owners, entries
     lanes = min(most, batch)
     chunks = most // lanes
     return [
         Slab._make(x[row : row + lanes, first : first + chunks] for x in whole)
         for row in range(0, batch, lanes)
-        for first in range(0, slots.shape[1], chunks)
+        for first in range(0, entries.shape[1], chunks)
     ]

@@ -10,14 +10,14 @@ from fastweight.runtime.checks import check_offsets, fail, may_read
 
 def _refuse(name: str, expected: str, values: Tensor, wrong: Tensor) -> None:
     if wrong.any():
-        place = wrong.nonzero()[0].tolist()
-        raise fail(name, expected, f"{int(values[tuple(place)])} at {place}")
+        position = wrong.nonzero()[0].tolist()
+        raise fail(name, expected, f"{int(values[tuple(position)])} at {position}")
 
 
-def check_places(name: str, places: Tensor, first: int, count: int, written: bool) -> None:
-    _refuse(name, f"indices below {count}", places, places >= count)
+def check_range(name: str, indices: Tensor, first: int, count: int, written: bool) -> None:
+    _refuse(name, f"indices below {count}", indices, indices >= count)
     if written:
-        values, counts = places[places >= first].unique(return_counts=True)
+        values, counts = indices[indices >= first].unique(return_counts=True)
         if (counts > 1).any():
             raise fail(name, "distinct indices to write", f"{int(values[counts > 1][0])} twice")
 
@@ -56,11 +56,11 @@ def check_indices(p: Problem, r: Request) -> None:
             wrong = ((resume < 1) | (resume > columns)) & active
             _refuse("num_accepted_tokens", f"1 to {columns}", resume, wrong)
         name = "ssm_state_indices" if r.skips_padding else "initial_state_indices"
-        check_places(name, slots, r.first_slot, len(r.pool), False)
+        check_range(name, slots, r.first_slot, len(r.pool), False)
         if r.writes_back:
-            check_places(name, slots.where(active, -1), r.first_slot, len(r.pool), True)
+            check_range(name, slots.where(active, -1), r.first_slot, len(r.pool), True)
     if r.rows is not None and (states := r.token_states) is not None:
         rows, name = r.rows.cpu(), "intermediate_state_indices"
         if rows.ndim == 2:
             active, name = torch.arange(rows.shape[1]) < lengths[:, None], "ssm_state_indices"
-        check_places(name, rows.where(active, -1), r.first_row, len(states), True)
+        check_range(name, rows.where(active, -1), r.first_row, len(states), True)

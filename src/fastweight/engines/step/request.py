@@ -19,7 +19,7 @@ class Request(NamedTuple):
     # Without these, sequence n starts from slot n.
     slots: Tensor | None = None  # [N], or [N, columns] with `resume`
     resume: Tensor | None = None  # [N]: the column of `slots`, counted from 1
-    # [N] rows of the snapshots. Or [N, tokens] places, one for each token's state: rows of
+    # [N] rows of the snapshots. Or [N, tokens] indices, one for each token's state: rows of
     # snapshots with one step, or without those, slots.
     rows: Tensor | None = None
     parents: Tensor | None = None  # [N, at least `longest`]

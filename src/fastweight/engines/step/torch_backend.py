@@ -6,7 +6,7 @@ from torch import Tensor
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.request import Request
 from fastweight.engines.step.torch_tokens import Tokens, read_state
-from fastweight.runtime.places import read_rows, write_rows
+from fastweight.runtime.rows import read_rows, write_rows
 
 
 def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

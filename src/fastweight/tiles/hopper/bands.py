@@ -1,7 +1,7 @@
 """A 64 by 64 square as four bands of 16 columns. A warp holds one 16 by 16 block of each."""
 
 from fastweight.tiles.hopper.names import gl, jit
-from fastweight.tiles.hopper.products import SQUARE
+from fastweight.tiles.hopper.wgmma import SQUARE
 
 BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [warp, 16, 16]
 _OWN_COLUMNS = gl.constexpr(

@@ -1,8 +1,8 @@
-"""`(I - N)⁻¹` for a strictly lower triangular 64 by 64 N, in fp16, by one warp group.
+"""`(I - N)⁻¹` for a strictly lower triangular 64 by 64 N, in fp16, by one warpgroup.
 
 Each warp inverts its own 16 by 16 diagonal block by substitution. With D those inverses and F the
 rest of N, the whole inverse is `X = D + X (F D)`, which yields its bands from right to left. Every
-product queues behind those of other roles, so few of them depend on each other.
+wgmma queues behind those of other roles, so few of them depend on each other.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from fastweight.tiles.hopper.names import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from fastweight.tiles.hopper.products import SQUARE, finish, operand, start_product, start_sum
+from fastweight.tiles.hopper.wgmma import SQUARE, finish, operand, start_wgmma, start_wgmma_add
 
 _BAND = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))  # [64, 16]
 _ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
@@ -118,11 +118,11 @@ def join_blocks(system: gl.tensor, scratch: Scratch, result) -> None:
     role_barrier()
 
     fourth = select_pairs(warp == 3, own, gl.zeros_like(own))
-    sums = finish(start_product(_left(fourth), result.slice(48, 16)))
+    sums = finish(start_wgmma(_left(fourth), result.slice(48, 16)))
     third = select_pairs(warp == 2, own, bands_of(sums)[2].to(gl.float16))
-    sums = finish(start_sum(_left(third), result.slice(32, 16), sums))
+    sums = finish(start_wgmma_add(_left(third), result.slice(32, 16), sums))
     second = select_pairs(warp == 1, own, bands_of(sums)[1].to(gl.float16))
-    sums = finish(start_sum(_left(second), result.slice(16, 16), sums))
+    sums = finish(start_wgmma_add(_left(second), result.slice(16, 16), sums))
     first = select_pairs(warp == 0, own, bands_of(sums)[0].to(gl.float16))
-    role_barrier()  # each warp's products read all rows
+    role_barrier()  # each warp's wgmmas read all rows
     result.store(square_of(first, second, third, fourth))

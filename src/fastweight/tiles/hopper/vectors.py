@@ -5,7 +5,7 @@ lets it read four at once. Products keep shared memory busy, so every load count
 """
 
 from fastweight.tiles.hopper.names import gl, jit
-from fastweight.tiles.hopper.products import SQUARE
+from fastweight.tiles.hopper.wgmma import SQUARE
 
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _COLUMNS = gl.constexpr(

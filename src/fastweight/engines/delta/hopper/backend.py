@@ -81,8 +81,8 @@ class _Call(Call):
         launch(kernel, scans[NARROW], (2 * self.cuts * heads, directions), *shared, opening=_YES)
         chain_grid = self.chains * heads * 128 // CHAIN_ROWS, directions
         launch(chain_maps, self.variants.plain, chain_grid, cutting)
-        for variant, programs in (NARROW, 2), (WIDE, 1):
-            grid, chosen = (programs * self.segments * heads, directions), self.schedule.variant
+        for variant, ctas in (NARROW, 2), (WIDE, 1):
+            grid, chosen = (ctas * self.segments * heads, directions), self.schedule.variant
             launch(kernel, scans[variant], grid, *shared, when=variant == chosen, opening=_NO)
 
 
@@ -112,7 +112,7 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
         plan.launch(
             fused_gradients,
             variant,
-            (min(multiprocessors_of(p.v.device), call.slots * count // call.group), 1),
+            (min(multiprocessors_of(p.v.device), call.entries * count // call.group), 1),
             **shared,
             q=call.q,
             k=call.k,

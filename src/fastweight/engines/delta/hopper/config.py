@@ -8,7 +8,7 @@ from fastweight.engines.delta.config import Layer
 from fastweight.runtime.compile import Variant
 
 NARROW, WIDE = range(2)  # the variants of a scan kernel
-CHAIN_ROWS = 16  # of a state, in one program of `chain_maps`
+CHAIN_ROWS = 16  # of a state, in one CTA of `chain_maps`
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Config:
     factors: int  # rows kept for the gradients kernel; the norms' only if there are any
 
     maps: bool = False  # whether a scan yields a segment's map and nothing else
-    sends_states: bool = False
+    stores_states: bool = False
     carriers: int = 2
     solvers: int = 1
-    # Steps in shared memory: of q, k and the weights; of the values; of the scores and inverses.
+    # Chunks in shared memory: of q, k and the weights; of the values; of the scores and inverses.
     stages: int = 4
     value_stages: int = 3
     solutions: int = 2
@@ -60,18 +60,18 @@ def _base_config(layer: Layer, backward: bool) -> Config:
 
 def _scan_config(base: Config, carriers: int, maps: bool) -> Config:
     """Rings are as long as shared memory allows."""
-    # One thread of each of the four warp groups: together they have 512 registers.
-    helper, solver, feeder = (192, 104, 24) if carriers == 2 else (128, 128, 40)
-    sends_states = base.backward and not maps
+    # One thread of each of the four warpgroups: together they have 512 registers.
+    helper, solver, one_warp = (192, 104, 24) if carriers == 2 else (128, 128, 40)
+    stores_states = base.backward and not maps
     return replace(
         base,
         maps=maps,
-        sends_states=sends_states,
+        stores_states=stores_states,
         carriers=carriers,
         solvers=3 - carriers,
-        stages=3 if sends_states and carriers == 2 else 4,
+        stages=3 if stores_states and carriers == 2 else 4,
         solutions=3 if not base.backward and (maps or carriers == 1) else 2,
-        role_registers=(helper, solver, *[feeder] * 4),
+        role_registers=(helper, solver, *[one_warp] * 4),
     )
 
 

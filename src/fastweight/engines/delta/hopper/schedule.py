@@ -1,9 +1,9 @@
 """How a batch's scans are spread over the GPU, by a cost model over its shape.
 
-A program fills a multiprocessor, so a launch takes as many rounds as it has programs for each. A
-narrow program has one carrier, and steps sooner than a wide one does with two. Cutting sequences
-makes more programs, at the price of an opening launch. The lengths stay on the device, so the model
-takes them to be equal.
+A CTA fills a multiprocessor, so a launch takes as many rounds as it has CTAs for each. A narrow CTA
+has one carrier, and finishes a chunk sooner than a wide one does with two. Cutting sequences makes
+more CTAs, at the price of an opening launch. The lengths stay on the device, so the model takes
+them to be equal.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fastweight.engines.delta.hopper.config import NARROW, WIDE, segment_shares
 
 
-class _Steps(NamedTuple):
+class _ChunkTimes(NamedTuple):
     """Microseconds for a chunk, measured on an H200. Only the ratios of these times matter."""
 
     narrow: float
@@ -20,8 +20,8 @@ class _Steps(NamedTuple):
     maps: float
 
 
-_FORWARD, _BACKWARD = _Steps(1.6, 2.5, 1.85), _Steps(1.85, 2.9, 2.4)
-_START = 8.0  # of a program, or of the kernel that chains the maps
+_FORWARD, _BACKWARD = _ChunkTimes(1.6, 2.5, 1.85), _ChunkTimes(1.85, 2.9, 2.4)
+_START = 8.0  # of a CTA, or of the kernel that chains the maps
 _CHAINED = 2.0  # one map
 
 _MOST_PARTS = 33
@@ -49,23 +49,23 @@ class Load(NamedTuple):
     may_cut: bool
 
     @property
-    def steps(self) -> _Steps:
+    def chunk_times(self) -> _ChunkTimes:
         return _BACKWARD if self.backward else _FORWARD
 
-    def _rounds(self, programs_per_scan: int) -> int:
+    def _rounds(self, ctas_per_scan: int) -> int:
         scans = self.sequences * self.heads * (2 if self.backward else 1)
-        return -(-scans * programs_per_scan // self.multiprocessors)
+        return -(-scans * ctas_per_scan // self.multiprocessors)
 
     def cost(self, variant: int, parts: int) -> tuple[float, float]:
         """Microseconds: a fixed part, and one for each chunk of a sequence."""
-        width, step = 2 if variant == NARROW else 1, self.steps[variant]
+        width, chunk_time = 2 if variant == NARROW else 1, self.chunk_times[variant]
         if parts == 1:
-            return self._rounds(width) * _START, self._rounds(width) * step
+            return self._rounds(width) * _START, self._rounds(width) * chunk_time
         cuts = parts - 1
         opening, rest = self._rounds(2 * cuts), self._rounds(width * cuts)
         fixed = (opening + 1 + rest) * _START + (cuts - 1) * _CHAINED
         segments = parts + 1 / segment_shares(self.backward)
-        return fixed, (opening * self.steps.maps + rest * step) / segments
+        return fixed, (opening * self.chunk_times.maps + rest * chunk_time) / segments
 
     def quickest(self) -> tuple[float, int, int]:
         """The duration, the variant and the number of parts."""
@@ -112,5 +112,5 @@ def schedule_scans(load: Load, ragged: bool) -> Schedule:
         return Schedule(variant)
     # One sequence may still outlast all the rest. Its maps cost about as much as its scan, so it
     # is cut only if it is well over twice what a multiprocessor would do anyway.
-    share = max(int(duration / load.steps[variant]), _LEAST_SEGMENT)
+    share = max(int(duration / load.chunk_times[variant]), _LEAST_SEGMENT)
     return Schedule(variant, share, 5 * share // 2)

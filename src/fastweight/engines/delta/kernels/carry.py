@@ -47,7 +47,7 @@ def carry_state(
     `out` gets the outputs, or without `q` the errors. `states` gets the state entering each chunk.
     """
     chunks = tl.cdiv(span.length, C.chunk)
-    first = workspace_index(sequences, head, span.slot)
+    first = workspace_index(sequences, head, span.entry)
     prepared = open_prepared(workspace, sequences, C)
     key_head = head // C.group
     keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
@@ -104,7 +104,7 @@ def carry_gradient(
 ) -> tl.tensor:
     """The gradient of the state before the span. `d_states` gets that of each chunk's last."""
     chunks = tl.cdiv(span.length, C.chunk)
-    first = workspace_index(sequences, head, span.slot)
+    first = workspace_index(sequences, head, span.entry)
     prepared = open_prepared(workspace, sequences, C)
     key_head = head // C.group
     queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
@@ -115,8 +115,8 @@ def carry_gradient(
     scores = square_window(prepared.scores, first, chunks, C, C.tma)
     outgoing = state_window(d_states, first, chunks * C.state_rows, C.value_block, C, C.tma)
 
-    for step in tl.range(chunks, num_stages=C.scan_stages):
-        chunk = chunks - 1 - step
+    for iteration in tl.range(chunks, num_stages=C.scan_stages):
+        chunk = chunks - 1 - iteration
         row = chunk * C.chunk
         weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
         carry = load_last(weights, CARRY)

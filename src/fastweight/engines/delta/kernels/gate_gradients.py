@@ -50,10 +50,10 @@ def gate_gradients(
     d_parameters,
     C: tl.constexpr,
 ) -> None:
-    """One program per slot and block of value heads, whose gates share a sector of memory.
+    """One program per entry and block of value heads, whose gates share a sector of memory.
 
-    Tiles are `[heads, tokens]`. `d_parameters` is `[value heads, slots, 2]`: each chunk's share for
-    `A_log` and `dt_bias`.
+    Tiles are `[heads, tokens]`. `d_parameters` is `[value heads, entries, 2]`: each chunk's share
+    for `A_log` and `dt_bias`.
     """
     BLOCKS: tl.constexpr = C.value_heads // C.heads
     span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
@@ -61,7 +61,7 @@ def gate_gradients(
         return
     token = tl.arange(0, C.chunk)
     head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[:, None]
-    index = workspace_index(sequences, head, span.slot)
+    index = workspace_index(sequences, head, span.entry)
     rows = Vectors(sums + index * (SUMS * C.chunk), token)
     gate, gate_slope = load_gate(gates, span, head, token)
     beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)

@@ -49,7 +49,7 @@ class Buffers(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """A program's place, and its queries and keys as given, with their norm factors."""
+    """A program's tokens and head, and its queries and keys as given, with their norm factors."""
 
     sequences: Sequences
     span: Span
@@ -126,7 +126,7 @@ def _between_tokens(
             by_query = matmul(d_result, error.T, by_query)
             by_key = matmul(d_residual, error.T, by_key)
 
-        index = workspace_index(chunk.sequences, head, chunk.span.slot)
+        index = workspace_index(chunk.sequences, head, chunk.span.entry)
         factors = open_vectors(buffers.factors, index, FACTORS, C)
         beta = load_row(factors, BETA)[None, :]
         reach = pairwise_decay(_running_sum(factors), C.split_gate) * chunk.key_norm[None, :]
@@ -155,7 +155,7 @@ def _queries_and_state(
     d_query = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=C.query_stages):
         head = chunk.first_head + member
-        index = workspace_index(chunk.sequences, head, chunk.span.slot)
+        index = workspace_index(chunk.sequences, head, chunk.span.entry)
         read = tl.zeros_like(d_query)
         for column in tl.range(0, C.value_dim, C.query_block, num_stages=C.query_stages):
             d_result = _values(d_out, chunk.span, head, column, C.query_block, C)
@@ -172,11 +172,11 @@ def _queries_and_state(
 def _keys_and_states(
     chunk: _Chunk, errors: Strided, dv: Strided, buffers: Buffers, C: tl.constexpr
 ) -> tl.tensor:
-    """That of the keys, which read from the incoming state and write to the outgoing one."""
+    """The keys' gradient, through their reads of the incoming state and writes to the outgoing."""
     d_key = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=C.state_stages):
         head = chunk.first_head + member
-        index = workspace_index(chunk.sequences, head, chunk.span.slot)
+        index = workspace_index(chunk.sequences, head, chunk.span.entry)
         read, written = tl.zeros_like(d_key), tl.zeros_like(d_key)
         overlap = tl.zeros([C.state_block, C.state_block if C.state_block >= 64 else 1], tl.float32)
         for column in tl.range(0, C.value_dim, C.state_block, num_stages=C.state_stages):
@@ -215,14 +215,14 @@ def chunk_gradients(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    """One program per slot and key head."""
+    """One program per entry and key head."""
     key_head = tl.program_id(0) % C.key_heads
     span = chunk_span(sequences, tl.program_id(0) // C.key_heads, C.chunk)
     if span.length == 0:
         return
     query = load_tile(token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
     key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
-    index = workspace_index(sequences, key_head * C.group, span.slot)
+    index = workspace_index(sequences, key_head * C.group, span.entry)
     factors = open_vectors(buffers.factors, index, FACTORS, C)
     query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
     if C.normalize and not C.stores_unit_rows:

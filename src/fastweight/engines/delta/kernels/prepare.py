@@ -51,7 +51,7 @@ def prepare_chunks(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    """One program per slot and `C.prepare_heads` value heads, which share `Q Kᵀ` and `K Kᵀ`.
+    """One program per entry and `C.prepare_heads` value heads, which share `Q Kᵀ` and `K Kᵀ`.
 
     The forward and backward passes share one compiled kernel: `keep_factors` is a run-time flag,
     and `factors` comes in the dtype of `workspace`, which stands in for it where there are none.
@@ -85,7 +85,7 @@ def prepare_chunks(
     prepared = open_prepared(workspace, sequences, C)
     totals, writers = (), ()
     for member in tl.static_range(HEADS):
-        index = workspace_index(sequences, first + member, span.slot)
+        index = workspace_index(sequences, first + member, span.entry)
         total = running_sum(log_gates[member], C.split_gate)
         last = last_of(total)
         from_start = decay_from_start(total, C.split_gate)
@@ -113,12 +113,12 @@ def prepare_chunks(
     key_key = matmul(key, key.T) * key_norm[:, None]
     systems = ()
     for member in tl.static_range(HEADS):
-        index = workspace_index(sequences, first + member, span.slot)
+        index = workspace_index(sequences, first + member, span.entry)
         decay = pairwise_decay(RunningSum(*totals[member]), C.split_gate)
         reach = decay * writers[member][None, :]
         systems += (split_lower(key_key * reach, prepared.inverse.dtype.element_ty),)
         store_tile(square_window(prepared.scores, index, 1, C), 0, 0, query_key * reach)
     for member in tl.static_range(HEADS):
-        index = workspace_index(sequences, first + member, span.slot)
+        index = workspace_index(sequences, first + member, span.entry)
         inverse = invert_unit_lower(Lower(*systems[member]))
         store_tile(square_window(prepared.inverse, index, 1, C), 0, 0, inverse)

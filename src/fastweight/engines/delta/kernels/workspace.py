@@ -1,4 +1,4 @@
-"""The buffers that the kernels hand to each other, all laid out as `[value heads, slots, ...]`."""
+"""The buffers that the kernels hand to each other, laid out as `[value heads, entries, ...]`."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from fastweight.tiles.windows import Window, open_window
 READ_KEY = tl.constexpr(0)  # exp(G): how much of the incoming state a key reads
 READ_QUERY = tl.constexpr(1)  # the same for a query
 WRITE = tl.constexpr(2)  # beta exp(G_last - G): how much of an error reaches the outgoing state
-CARRY = tl.constexpr(3)  # exp(G_last), in every entry
+CARRY = tl.constexpr(3)  # exp(G_last), for every token
 WEIGHTS = tl.constexpr(4)
 
 # Factors: what the weights are made of, kept for the gradients.
@@ -32,7 +32,7 @@ QUERY_READS_STATE = tl.constexpr(1)  # from the incoming state into this token's
 KEY_READS_STATE = tl.constexpr(2)  # from the incoming state into this token's error
 FEEDS_TOKENS = tl.constexpr(3)  # from this token into itself and later ones, without its beta
 FEEDS_STATE = tl.constexpr(4)  # from this token into the outgoing state, without its beta
-CARRIED = tl.constexpr(5)  # from state to state, without the chunk's decay, in every entry
+CARRIED = tl.constexpr(5)  # from state to state, without the chunk's decay, for every token
 SUMS = tl.constexpr(6)
 
 

@@ -31,13 +31,13 @@ def within(first: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def unknown_zero(step: tl.tensor) -> tl.tensor:
-    """Zero, but to the compiler a new value at each step of a loop.
+def unknown_zero(iteration: tl.tensor) -> tl.tensor:
+    """Zero, but to the compiler a new value at each iteration of a loop.
 
     Bands built on it are not constant and are not hoisted. Both would invite ptxas to overwrite
     them between uses, as `runtime/miscompiles.py` tells.
     """
-    return tl.program_id(2) * (step + 1)
+    return tl.program_id(2) * (iteration + 1)
 
 
 @triton.jit

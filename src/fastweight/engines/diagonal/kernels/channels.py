@@ -30,7 +30,9 @@ from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile
 
 
-class Place(NamedTuple):
+class ChunkWork(NamedTuple):
+    """What a program works on."""
+
     span: Span
     head: tl.tensor  # a query head
     owner: tl.tensor  # the head of the keys, gates and values
@@ -48,39 +50,39 @@ class Sums(NamedTuple):
 
 
 @triton.jit
-def find_place(sequences: Sequences, C: tl.constexpr) -> Place:
-    """Neighbours share their values in the cache."""
-    STEPS: tl.constexpr = (C.key_dim + C.key_step - 1) // C.key_step
-    pair, column = tl.program_id(0) // STEPS, tl.program_id(0) % STEPS * C.key_step
-    head, slot = pair % C.query_heads, pair // C.query_heads
-    span, index = chunk_span(sequences, slot, C.chunk), workspace_index(sequences, head, slot)
-    return Place(span, head, head // C.group, column, index)
+def find_work(sequences: Sequences, C: tl.constexpr) -> ChunkWork:
+    """Neighbouring programs take the same chunk, and so find its values in the cache."""
+    SLICES: tl.constexpr = (C.key_dim + C.key_slice - 1) // C.key_slice
+    pair, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.key_slice
+    head, entry = pair % C.query_heads, pair // C.query_heads
+    span, index = chunk_span(sequences, entry, C.chunk), workspace_index(sequences, head, entry)
+    return ChunkWork(span, head, head // C.group, column, index)
 
 
 @triton.jit
-def channel_cells(buffer, place: Place, C: tl.constexpr):
+def channel_cells(buffer, work: ChunkWork, C: tl.constexpr):
     """In a workspace with one number for each chunk and channel."""
-    return buffer + place.index * C.key_block + place.column + tl.arange(0, C.key_step)
+    return buffer + work.index * C.key_block + work.column + tl.arange(0, C.key_slice)
 
 
 @triton.jit
-def load_carry(carries, place: Place, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_carry(carries, work: ChunkWork, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each channel's decay over the chunk as a column, and whether all are mild."""
-    carry = tl.load(channel_cells(carries, place, C), place.span.length > 0, 1.0)
+    carry = tl.load(channel_cells(carries, work, C), work.span.length > 0, 1.0)
     if C.precision == "fp32":
         carry = tl.exp(carry)
     return carry[:, None], tl.min(carry) >= tl.exp(C.mild_limit)
 
 
 @triton.jit
-def load_channels(x: Strided, place: Place, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return load_keys(x, place.span, head, place.column, C).T
+def load_channels(x: Strided, work: ChunkWork, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return load_keys(x, work.span, head, work.column, C).T
 
 
 @triton.jit
-def store_channels(x: Strided, place: Place, tile: tl.tensor, C: tl.constexpr) -> None:
-    window = key_window(x, place.span, place.head, C)
-    store_tile(window, 0, place.column, tile.to(window.origin.dtype.element_ty).T)
+def store_channels(x: Strided, work: ChunkWork, tile: tl.tensor, C: tl.constexpr) -> None:
+    window = key_window(x, work.span, work.head, C)
+    store_tile(window, 0, work.column, tile.to(window.origin.dtype.element_ty).T)
 
 
 @triton.jit
@@ -96,7 +98,7 @@ def sum_over_values(
     sequences: Sequences,
     states,
     d_states,
-    place: Place,
+    work: ChunkWork,
     scale: tl.tensor,
     C: tl.constexpr,
 ) -> Sums:
@@ -104,18 +106,18 @@ def sum_over_values(
 
     On Hopper, Triton 3.6 would give that tile one buffer too few.
     """
-    index = workspace_index(sequences, place.owner, place.span.slot)
-    entering = state_window(states, index, C.value_dim, C.key_step, C)
+    index = workspace_index(sequences, work.owner, work.span.entry)
+    entering = state_window(states, index, C.value_dim, C.key_slice, C)
     d_scores = tl.zeros([C.chunk, C.chunk], tl.float32)
-    d_readers = tl.zeros([C.key_step, C.chunk], tl.float32)
-    d_writers, overlap = tl.zeros_like(d_readers), tl.zeros([C.key_step, C.key_step], tl.float32)
+    d_readers = tl.zeros([C.key_slice, C.chunk], tl.float32)
+    d_writers, overlap = tl.zeros_like(d_readers), tl.zeros([C.key_slice, C.key_slice], tl.float32)
     for row in tl.range(0, C.value_dim, C.value_block, num_stages=C.stages):
-        value = load_tile(value_window(v, place.span, place.owner, C), 0, row)
-        d_result = load_tile(value_window(d_out, place.span, place.head, C), 0, row)
-        state = load_tile(entering, row, place.column)
+        value = load_tile(value_window(v, work.span, work.owner, C), 0, row)
+        d_result = load_tile(value_window(d_out, work.span, work.head, C), 0, row)
+        state = load_tile(entering, row, work.column)
         if d_states is not None:
-            leaving = state_window(d_states, place.index, C.value_dim, C.key_step, C)
-            d_state = load_tile(leaving, row, place.column)
+            leaving = state_window(d_states, work.index, C.value_dim, C.key_slice, C)
+            d_state = load_tile(leaving, row, work.column)
             overlap = matmul(state.T, d_state, overlap)
             d_writers = matmul(d_state.T, value.T, d_writers)
         d_scores = matmul(d_result, value.T, d_scores)

@@ -38,20 +38,20 @@ def fused_decays(
     """One program per sequence and query head."""
     sequence, head = tl.program_id(0) // C.query_heads, tl.program_id(0) % C.query_heads
     span, owner = sequence_span(sequences, sequence, C.chunk), head // C.group
-    # Building the two bands anew at each step would cost a quarter more time.
+    # Building the two bands anew at each iteration would cost a quarter more time.
     zero = unknown_zero(0)
     state, chunks = load_state(initial, sequence, owner, 0, C), tl.cdiv(span.length, C.chunk)
-    for step in tl.range(chunks, num_stages=C.stages, disable_licm=True):
-        row = (chunks - 1 - step if C.reverse else step) * C.chunk
+    for i in tl.range(chunks, num_stages=C.stages, disable_licm=True):
+        row = (chunks - 1 - i if C.reverse else i) * C.chunk
         stored = load_tile(key_window(g, span, owner, C), row, 0)
         query = load_tile(key_window(q, span, head, C), row, 0)
         key = load_tile(key_window(k, span, owner, C), row, 0)
         value = load_tile(value_window(v, span, owner, C), row, 0)
         f = factors_of(query, key, finite_gates(stored), scale, zero, state, C)
-        own = tl.sum(f.query * load_bonus(bonus, head, 0, C.key_step, C)[None, :] * f.key, 1)
+        own = tl.sum(f.query * load_bonus(bonus, head, 0, C.key_slice, C)[None, :] * f.key, 1)
         total = tl.sum(f.gate.to(tl.float32), 0)
         reader, writer = f.reader.to(value.dtype), f.writer.to(value.dtype)
-        scores = with_own_scores(pair_scores(f, total, scale, 1 + (step >> 30), C), own * scale)
+        scores = with_own_scores(pair_scores(f, total, scale, 1 + (i >> 30), C), own * scale)
         high = leading_bits(scores)  # in two parts, which makes up for bf16 pairs
         result = matmul(high.to(value.dtype), value, matmul(reader, state.to(value.dtype).T))
         result = matmul((scores - high).to(value.dtype), value, result)

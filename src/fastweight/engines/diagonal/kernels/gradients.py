@@ -18,11 +18,11 @@ from fastweight.engines.diagonal.kernels.bands import (
     writes_before,
 )
 from fastweight.engines.diagonal.kernels.channels import (
-    Place,
+    ChunkWork,
     Sums,
     channel_cells,
     diagonal,
-    find_place,
+    find_work,
     halving_level,
     load_carry,
     load_channels,
@@ -49,7 +49,7 @@ class _Chunk(NamedTuple):
 def _by_one_product(
     x: _Chunk,
     sums: Sums,
-    place: Place,
+    work: ChunkWork,
     dq: Strided | None,
     dk: Strided,
     dg: Strided,
@@ -64,7 +64,7 @@ def _by_one_product(
     read = decay_by_channel(x.gate, reads, C)
     if dq is not None:
         store_channels(
-            dq, place, d_reader * read + x.d_own * x.bonus * widened(x.key, sums.scores, 2), C
+            dq, work, d_reader * read + x.d_own * x.bonus * widened(x.key, sums.scores, 2), C
         )
     reader = rounded(widened(x.query, sums.scores, 1) * read, C)
 
@@ -75,16 +75,16 @@ def _by_one_product(
     d_gate = d_gate - started if C.exclusive else d_gate
     d_gate = add_crossings(d_gate, d_reader * reader - started, reads, C, True)
     d_gate = add_crossings(d_gate, sums.writers * x.carry * writer, writes, C)
-    store_channels(dg, place, d_gate, C)
+    store_channels(dg, work, d_gate, C)
     d_key = (sums.writers + d_writer * undo) * decay_by_channel(x.gate, writes, C, 1)
-    store_channels(dk, place, d_key + x.d_own * x.bonus * widened(x.query, sums.scores, 2), C)
+    store_channels(dk, work, d_key + x.d_own * x.bonus * widened(x.query, sums.scores, 2), C)
 
 
 @triton.jit
 def _by_halving(
     x: _Chunk,
     sums: Sums,
-    place: Place,
+    work: ChunkWork,
     dq: Strided | None,
     dk: Strided,
     dg: Strided,
@@ -110,10 +110,10 @@ def _by_halving(
         d_query = tl.where(is_reader, d_query + d_decayed * factor, d_query)
         d_key = tl.where(is_reader, d_key, d_key + d_decayed * factor)
         d_gate = add_crossings(d_gate, d_decayed * decayed, band, C, C.pairs != "bf16")
-    store_channels(dg, place, d_gate, C)
-    store_channels(dk, place, d_key, C)
+    store_channels(dg, work, d_gate, C)
+    store_channels(dk, work, d_key, C)
     if dq is not None:
-        store_channels(dq, place, d_query, C)
+        store_channels(dq, work, d_query, C)
 
 
 @triton.jit
@@ -135,21 +135,21 @@ def decay_gradients(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    place = find_place(sequences, C)
-    carry, mild = load_carry(carries, place, C)
-    if (place.span.length == 0) | (mild == C.halves):
+    work = find_work(sequences, C)
+    carry, mild = load_carry(carries, work, C)
+    if (work.span.length == 0) | (mild == C.halves):
         return
-    query, key = load_channels(q, place, place.head, C), load_channels(k, place, place.owner, C)
-    weights = load_bonus(bonus, place.head, place.column, C.key_step, C)[:, None]
-    gate = load_channels(g, place, place.owner, C)
-    sums = sum_over_values(v, d_out, sequences, states, d_states, place, scale, C)
+    query, key = load_channels(q, work, work.head, C), load_channels(k, work, work.owner, C)
+    weights = load_bonus(bonus, work.head, work.column, C.key_slice, C)[:, None]
+    gate = load_channels(g, work, work.owner, C)
+    sums = sum_over_values(v, d_out, sequences, states, d_states, work, scale, C)
     gate = tied(gate, sums.readers)
     d_own = diagonal(sums.scores)[None, :]
     if bonus is not None:
         shares = tl.sum(d_own * widened(query, sums.scores, 0) * widened(key, sums.scores, 0), 1)
-        tl.store(channel_cells(bonus_shares, place, C), shares)
+        tl.store(channel_cells(bonus_shares, work, C), shares)
     chunk = _Chunk(query, key, finite_gates(gate), carry, d_own, weights)
     if C.halves:
-        _by_halving(chunk, sums, place, dq, dk, dg, C)
+        _by_halving(chunk, sums, work, dq, dk, dg, C)
     else:
-        _by_one_product(chunk, sums, place, dq, dk, dg, C)
+        _by_one_product(chunk, sums, work, dq, dk, dg, C)

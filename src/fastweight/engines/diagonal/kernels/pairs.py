@@ -68,7 +68,7 @@ def factors_of(
     like: tl.tensor,
     C: tl.constexpr,
 ) -> Factors:
-    """`like` is any product."""
+    """Load and decay some channels. `like` is any product, whose layout the bands take."""
     read = decay_by_token(gate, read_band(zero, like, C), C)
     write = decay_by_token(gate, write_band(zero, like, C), C)
     query, key = tied(query, read), tied(key, read)
@@ -77,7 +77,7 @@ def factors_of(
 
 @triton.jit
 def _straddling(scores: tl.tensor, f: Factors, half: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """They are wrong for pairs that lie further apart, until their own level replaces them."""
+    """Scores of pairs that straddle a block's middle. Later levels replace more distant ones."""
     turn = turns(C)
     factor = decay_by_token(f.gate, half_band(half, f.zero, f.writer, C), C)
     both = rounded(tl.where((turn & half)[:, None] != 0, f.query, f.key) * factor, C)

@@ -32,15 +32,15 @@ def prepare_decays(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    """One program per slot and query head. Without `q`, only what the state needs."""
+    """One program per entry and query head. Without `q`, only what the state needs."""
     head = tl.program_id(0) % C.query_heads
     span = chunk_span(sequences, tl.program_id(0) // C.query_heads, C.chunk)
     if span.length == 0:
         return
-    index = workspace_index(sequences, head, span.slot)
+    index = workspace_index(sequences, head, span.entry)
     scores, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
-    for column in tl.range(0, C.key_block, C.key_step, num_stages=1):
-        weights = load_bonus(bonus, head, column, C.key_step, C)
+    for column in tl.range(0, C.key_block, C.key_slice, num_stages=1):
+        weights = load_bonus(bonus, head, column, C.key_slice, C)
         stored = load_keys(g, span, head // C.group, column, C)
         key = load_keys(k, span, head // C.group, column, C)
         if q is None:
@@ -53,11 +53,11 @@ def prepare_decays(
         like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
         f = factors_of(query, key, gate, scale, unknown_zero(column), like, C)
         total = tl.sum(gate.to(tl.float32), 0)
-        carries = cells(prepared.carries, index, 1, C.key_block, C.key_step)
+        carries = cells(prepared.carries, index, 1, C.key_block, C.key_slice)
         tl.store(carries + column, (total if C.precision == "fp32" else tl.exp(total))[None, :])
-        tl.store(cells(prepared.keys, index, C.chunk, C.key_block, C.key_step) + column, f.writer)
+        tl.store(cells(prepared.keys, index, C.chunk, C.key_block, C.key_slice) + column, f.writer)
         if q is not None:
-            queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_step)
+            queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_slice)
             tl.store(queries + column, f.reader)
             scores += pair_scores(f, total, scale, None, C)
     if q is not None:

@@ -27,7 +27,7 @@ from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile
 
 
-class _Place(NamedTuple):
+class _SegmentWork(NamedTuple):
     sequence: tl.tensor
     head: tl.tensor  # a query head
     owner: tl.tensor  # the head of the values and the states
@@ -38,7 +38,7 @@ class _Place(NamedTuple):
 
 
 @triton.jit
-def _find_place(sequences: Sequences, segments: tl.tensor, C: tl.constexpr) -> _Place:
+def _find_work(sequences: Sequences, segments: tl.tensor, C: tl.constexpr) -> _SegmentWork:
     """The grid's second axis counts segments in the order of travel."""
     BLOCKS: tl.constexpr = (C.value_dim + C.value_block - 1) // C.value_block
     pair, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * C.value_block
@@ -48,7 +48,7 @@ def _find_place(sequences: Sequences, segments: tl.tensor, C: tl.constexpr) -> _
     if C.reverse != C.cotangent:
         span, last = segment_span(whole, last - tl.program_id(1), segments, C.chunk)
     owner = head if C.cotangent else head // C.group
-    return _Place(sequence, head, owner, head % C.group == 0, column, span, last)
+    return _SegmentWork(sequence, head, owner, head % C.group == 0, column, span, last)
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def _decayed(state: tl.tensor, carry: tl.tensor, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _carry(
     state: tl.tensor,
-    place: _Place,
+    work: _SegmentWork,
     v: Strided,
     sequences: Sequences,
     prepared: Prepared,
@@ -77,23 +77,23 @@ def _carry(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The state after the segment, and the segment's decay."""
-    span, chunks = place.span, tl.cdiv(place.span.length, C.chunk)
+    span, chunks = work.span, tl.cdiv(work.span.length, C.chunk)
     writers = prepared.queries if C.cotangent else prepared.keys
     values, decay = (
-        value_window(v, span, place.owner, C),
+        value_window(v, span, work.owner, C),
         tl.full([1, C.key_block], 1.0, tl.float32),
     )
-    for step in tl.range(chunks, num_stages=C.stages):
-        chunk = chunks - 1 - step if C.reverse != C.cotangent else step
-        index = workspace_index(sequences, place.head, span.slot + chunk)
+    for iteration in tl.range(chunks, num_stages=C.stages):
+        chunk = chunks - 1 - iteration if C.reverse != C.cotangent else iteration
+        index = workspace_index(sequences, work.head, span.entry + chunk)
         carry = tl.load(cells(prepared.carries, index, 1, C.key_block, C.key_block))
         writer = tl.load(cells(writers, index, C.chunk, C.key_block, C.key_block))
-        value = load_tile(values, chunk * C.chunk, place.column).T
+        value = load_tile(values, chunk * C.chunk, work.column).T
         narrow = state.to(value.dtype)
         if states is not None:
-            kept = workspace_index(sequences, place.owner, span.slot + chunk)
-            height = tl.where(place.leads | C.cotangent, C.value_dim, 0)
-            store_tile(state_window(states, kept, height, C.key_block, C), place.column, 0, narrow)
+            kept = workspace_index(sequences, work.owner, span.entry + chunk)
+            height = tl.where(work.leads | C.cotangent, C.value_dim, 0)
+            store_tile(state_window(states, kept, height, C.key_block, C), work.column, 0, narrow)
         if out is not None:
             readers = prepared.keys if C.cotangent else prepared.queries
             reader = tl.load(cells(readers, index, C.chunk, C.key_block, C.key_block))
@@ -102,8 +102,8 @@ def _carry(
                 low = load_scores(prepared.residuals, index, C)
                 result = matmul(value, low, result)
             result = matmul(value, scores if C.cotangent else scores.T, result)
-            results = value_window(out, span, place.head, C)
-            store_tile(results, chunk * C.chunk, place.column, result.to(value.dtype).T)
+            results = value_window(out, span, work.head, C)
+            store_tile(results, chunk * C.chunk, work.column, result.to(value.dtype).T)
         state = matmul(value, writer, _decayed(state, carry, C))
         decay = _decayed(decay, carry, C)
     return state, decay
@@ -113,11 +113,11 @@ def _carry(
 def scan_maps(v: Strided, sequences: Sequences, prepared: Prepared, maps, C: tl.constexpr) -> None:
     """The map of each segment but the last."""
     segments = tl.num_programs(1) + 1
-    place = _find_place(sequences, segments, C)
-    if tl.program_id(1) >= place.last:
+    work = _find_work(sequences, segments, C)
+    if tl.program_id(1) >= work.last:
         return
     zero = tl.zeros([C.value_block, C.key_block], tl.float32)
-    added, decay = _carry(zero, place, v, sequences, prepared, None, None, C)
+    added, decay = _carry(zero, work, v, sequences, prepared, None, None, C)
     added_cells, decay_cells = _map_cells(maps, tl.program_id(1), segments, C)
     tl.store(added_cells, added)
     tl.store(decay_cells, decay)
@@ -140,15 +140,15 @@ def scan_decays(
     Each query head of a group carries the same state, and the first one writes it. Their
     gradients differ, and the first one takes that of the final state.
     """
-    place = _find_place(sequences, tl.num_programs(1), C)
-    if tl.program_id(1) > place.last:
+    work = _find_work(sequences, tl.num_programs(1), C)
+    if tl.program_id(1) > work.last:
         return
-    state = load_state(initial, place.sequence, place.head // C.group, place.column, C)
+    state = load_state(initial, work.sequence, work.head // C.group, work.column, C)
     if C.cotangent:
-        state = tl.where(place.leads, state, 0.0)
+        state = tl.where(work.leads, state, 0.0)
     for earlier in tl.range(tl.program_id(1), num_stages=1):
         added, decay = _map_cells(maps, earlier, tl.num_programs(1), C)
         state = state * tl.load(decay) + tl.load(added)
-    state = _carry(state, place, v, sequences, prepared, out, states, C)[0]
-    if (tl.program_id(1) == place.last) & (place.leads | C.cotangent):
-        store_state(final, place.sequence, place.owner, place.column, state, C)
+    state = _carry(state, work, v, sequences, prepared, out, states, C)[0]
+    if (tl.program_id(1) == work.last) & (work.leads | C.cotangent):
+        store_state(final, work.sequence, work.owner, work.column, state, C)

@@ -13,7 +13,7 @@ from fastweight.engines.diagonal.kernels.bands import (
 )
 from fastweight.engines.diagonal.kernels.channels import (
     diagonal,
-    find_place,
+    find_work,
     halving_level,
     load_carry,
     load_channels,
@@ -41,13 +41,13 @@ def read_transposed(
     C: tl.constexpr,
 ) -> None:
     """`scale * S q`, the gradient of a query whose cotangent is q. In one tile, its softmax."""
-    place = find_place(sequences, C)
-    if place.span.length == 0:
+    work = find_work(sequences, C)
+    if work.span.length == 0:
         return
-    key = load_channels(k, place, place.owner, C)
-    gate = load_channels(g, place, place.owner, C)
-    carry, mild = load_carry(carries, place, C)
-    sums = sum_over_values(v, q, sequences, states, None, place, scale, C)
+    key = load_channels(k, work, work.owner, C)
+    gate = load_channels(g, work, work.owner, C)
+    carry, mild = load_carry(carries, work, C)
+    sums = sum_over_values(v, q, sequences, states, None, work, scale, C)
     gate, key = finite_gates(gate), widened(key, sums.scores, 0)
     weights = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
     writer = (
@@ -62,9 +62,9 @@ def read_transposed(
         for level in tl.range(C.levels, num_stages=1):
             _, factor, _, read = halving_level(1 << level, sums.scores, weights, key, gate, C)
             result = tl.where((turns(C) >> level & 1)[None, :] != 0, result + read * factor, result)
-    if C.key_dim <= C.key_step:
-        exists = tl.arange(0, C.key_step)[:, None] < C.key_dim
+    if C.key_dim <= C.key_slice:
+        exists = tl.arange(0, C.key_slice)[:, None] < C.key_dim
         result = tl.where(exists, result, -float("inf"))
         result = exp(result - tl.max(result, 0)[None, :])
         result *= (1 / tl.sum(result, 0))[None, :]
-    store_channels(out, place, result, C)
+    store_channels(out, work, result, C)

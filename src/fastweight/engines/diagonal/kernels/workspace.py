@@ -1,4 +1,4 @@
-"""The buffers that the kernels hand to each other, all laid out as `[heads, slots, ...]`."""
+"""The buffers that the kernels hand to each other, all laid out as `[heads, entries, ...]`."""
 
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ def state_window(
 
 @triton.jit
 def key_window(x: Strided, span: Span, head: tl.tensor, C: tl.constexpr) -> Window:
-    return token_window(x, span, head, C.key_dim, C.chunk, C.key_step)
+    return token_window(x, span, head, C.key_dim, C.chunk, C.key_slice)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ threads rather than 32, so its sums take few shuffles. Otherwise a line is a who
 import triton
 import triton.language as tl
 
-from fastweight.engines.step.kernels.places import Place
+from fastweight.engines.step.kernels.work import StepWork
 from fastweight.runtime.constants import NORM_EPSILON
 from fastweight.tiles.decay import decayed
 from fastweight.tiles.gates import Gates, activate_beta, activate_gate
@@ -19,9 +19,9 @@ _EPSILON = tl.constexpr(NORM_EPSILON)
 
 
 @triton.jit
-def _channels(place: Place, C: tl.constexpr) -> tl.tensor:
+def _channels(work: StepWork, C: tl.constexpr) -> tl.tensor:
     """The program's value channels."""
-    return place.column + tl.arange(0, C.value_block)
+    return work.column + tl.arange(0, C.value_block)
 
 
 @triton.jit
@@ -35,13 +35,13 @@ def _by_value(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate_state(pool: Pool, row: tl.tensor, step: tl.tensor, place: Place, C: tl.constexpr):
+def locate_state(pool: Pool, row: tl.tensor, step: tl.tensor, work: StepWork, C: tl.constexpr):
     """The block's addresses in one state, and which of them exist."""
     lines = tl.arange(0, C.key_block // C.line)[None, :, None]
     keys = C.line * lines + tl.arange(0, C.line)[None, None, :]
-    values = _by_value(_channels(place, C))
+    values = _by_value(_channels(work, C))
     inside = (keys < C.key_dim) & _exists(values, C)
-    return state_addresses(pool, row, step, place.head, keys, values), inside
+    return state_addresses(pool, row, step, work.head, keys, values), inside
 
 
 @triton.jit
@@ -50,16 +50,16 @@ def _exists(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate_values(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr):
-    first = row_address(x, place.span.batch, place.span.start + token, place.head)
-    channels = _channels(place, C)
+def locate_values(x: Strided, work: StepWork, token: tl.tensor, C: tl.constexpr):
+    first = row_address(x, work.span.batch, work.span.start + token, work.head)
+    channels = _channels(work, C)
     return first + channels, _exists(channels, C)
 
 
 @triton.jit
-def _load_row(x: Strided, place: Place, token: tl.tensor, C: tl.constexpr):
+def _load_row(x: Strided, work: StepWork, token: tl.tensor, C: tl.constexpr):
     """A query or key, and its norm factor."""
-    first = row_address(x, place.span.batch, place.span.start + token, place.head // C.group)
+    first = row_address(x, work.span.batch, work.span.start + token, work.head // C.group)
     channels = tl.arange(0, C.key_block)
     row, factor = tl.load(first + channels, channels < C.key_dim, 0.0).to(tl.float32), 1.0
     if C.normalize:
@@ -73,28 +73,28 @@ def _per_channel(x: Scalars, channels: tl.tensor) -> Scalars:
 
 
 @triton.jit
-def _gate(gates: Gates, place: Place, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _gate(gates: Gates, work: StepWork, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.channel_gate:
         channels = tl.minimum(tl.arange(0, C.key_block), C.key_dim - 1)
-        stored = load_scalars(_per_channel(gates.g, channels), place.span, place.head, token, True)
+        stored = load_scalars(_per_channel(gates.g, channels), work.span, work.head, token, True)
         if gates.dt_bias is not None:
-            bias = tl.load(gates.dt_bias + place.head * C.key_dim + channels)
+            bias = tl.load(gates.dt_bias + work.head * C.key_dim + channels)
             stored = stored.to(tl.float32) + bias.to(tl.float32)
         unbiased = Gates(gates.g, gates.beta, gates.A_log, None)
-        gate = _by_key(activate_gate(unbiased, stored, place.head, True)[0], C)
+        gate = _by_key(activate_gate(unbiased, stored, work.head, True)[0], C)
     else:
-        stored = load_scalars(gates.g, place.span, place.head, token, True)
-        gate = activate_gate(gates, stored, place.head, True)[0]
+        stored = load_scalars(gates.g, work.span, work.head, token, True)
+        gate = activate_gate(gates, stored, work.head, True)[0]
     return gate
 
 
 @triton.jit
-def _beta(gates: Gates, place: Place, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _beta(gates: Gates, work: StepWork, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.channel_beta:
-        source = _per_channel(gates.beta, tl.minimum(_channels(place, C), C.value_dim - 1))
+        source = _per_channel(gates.beta, tl.minimum(_channels(work, C), C.value_dim - 1))
     else:
         source = gates.beta
-    stored = load_scalars(source, place.span, place.head, token, True)
+    stored = load_scalars(source, work.span, work.head, token, True)
     return activate_beta(stored, C.beta_ceiling)[0]
 
 
@@ -109,14 +109,14 @@ def take_step(
     k: Strided,
     v: Strided,
     gates: Gates,
-    place: Place,
+    work: StepWork,
     token: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
-    address, inside = locate_values(v, place, token, C)
+    address, inside = locate_values(v, work, token, C)
     value = tl.load(address, inside, 0.0).to(tl.float32)
-    gate, beta = _gate(gates, place, token, C), _beta(gates, place, token, C)
-    key, norm = _load_row(k, place, token, C)
+    gate, beta = _gate(gates, work, token, C), _beta(gates, work, token, C)
+    key, norm = _load_row(k, work, token, C)
     state = decayed(state, gate, C.split_gate)
     update = (value - _read(state, key) * norm) * (beta * norm)
     return state + _by_value(update) * key
@@ -124,8 +124,8 @@ def take_step(
 
 @triton.jit
 def output_of(
-    state: tl.tensor, q: Strided, place: Place, token: tl.tensor, C: tl.constexpr
+    state: tl.tensor, q: Strided, work: StepWork, token: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Without the scale."""
-    query, norm = _load_row(q, place, token, C)
+    """What the token's query reads from the state, before the scale."""
+    query, norm = _load_row(q, work, token, C)
     return _read(state, query) * norm

@@ -1,13 +1,13 @@
 """The kernel that finds a draft tree's outputs from one read of the state.
 
-These are the chunk equations, with a token's ancestors in place of the tokens before it. With
+These are the chunk equations, with a token's ancestors in work of the tokens before it. With
 `W = P B`, the outputs are `(read ⊙ Q - W (read ⊙ K)) S + W V`, so S meets a single product.
 """
 
 import triton
 import triton.language as tl
 
-from fastweight.engines.step.kernels.places import find_place
+from fastweight.engines.step.kernels.work import find_work
 from fastweight.tiles.decay import RunningSum, decay_between, decay_from_start, path_sum
 from fastweight.tiles.gates import Gates, load_beta, load_gate
 from fastweight.tiles.inverse import invert_unit_lower, split_lower
@@ -35,9 +35,7 @@ def verify_tree(
     C: tl.constexpr,
 ) -> None:
     """One program per sequence and head."""
-    sequence, head, _, span, slot, is_real = find_place(
-        sequences, pool, slots, None, C.value_dim, C
-    )
+    sequence, head, _, span, slot, is_real = find_work(sequences, pool, slots, None, C.value_dim, C)
     token, keys = tl.arange(0, C.tokens), tl.arange(0, C.key_block)[:, None]
     query = load_tile(
         token_window(q, span, head // C.group, C.key_dim, C.tokens, C.key_block), 0, 0

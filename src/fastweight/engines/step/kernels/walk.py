@@ -6,13 +6,13 @@ It holds one state. So it reaches each leaf of a tree from the root, which the c
 import triton
 import triton.language as tl
 
-from fastweight.engines.step.kernels.places import Place, find_place
 from fastweight.engines.step.kernels.token import (
     locate_state,
     locate_values,
     output_of,
     take_step,
 )
+from fastweight.engines.step.kernels.work import StepWork, find_work
 from fastweight.engines.step.request import MAX_TREE
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.integers import reveal
@@ -25,12 +25,12 @@ _MAX_TREE = tl.constexpr(MAX_TREE)
 
 
 @triton.jit
-def _first_state(pool: Pool | None, place: Place, C: tl.constexpr) -> tl.tensor:
+def _first_state(pool: Pool | None, work: StepWork, C: tl.constexpr) -> tl.tensor:
     if pool is None:
         state = tl.zeros([C.value_block, C.key_block // C.line, C.line], tl.float32)
     else:
-        address, inside = locate_state(pool, place.slot, 0, place, C)
-        state = tl.load(address, inside & place.is_real, 0.0).to(tl.float32)
+        address, inside = locate_state(pool, work.slot, 0, work, C)
+        state = tl.load(address, inside & work.is_real, 0.0).to(tl.float32)
     return state
 
 
@@ -42,22 +42,22 @@ def _report(
     out: Strided | None,
     snapshots: Pool | None,
     rows: Indices | None,
-    place: Place,
+    work: StepWork,
     token: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Write a token's snapshot and output."""
-    counts = place.is_real | (not C.skips_padding)
+    counts = work.is_real | (not C.skips_padding)
     if snapshots is not None:
-        row = load_index(rows, place.sequence, token if C.row_per_token else 0)
+        row = load_index(rows, work.sequence, token if C.row_per_token else 0)
         step = 0 if C.row_per_token else token
         wanted = (row >= C.first_row) & (row < reveal(snapshots.rows))
         wanted &= counts & (step < reveal(snapshots.steps))
-        cells, inside = locate_state(snapshots, row, step, place, C)
+        cells, inside = locate_state(snapshots, row, step, work, C)
         tl.store(cells, state, inside & wanted, eviction_policy="evict_first")  # the roots stay
     if out is not None:
-        output = output_of(state, q, place, token, C) * scale
-        address, exists = locate_values(out, place, token, C)
+        output = output_of(state, q, work, token, C) * scale
+        address, exists = locate_values(out, work, token, C)
         tl.store(address, tl.where(counts, output, 0.0), exists)
 
 
@@ -81,46 +81,46 @@ def walk_tokens(
     C: tl.constexpr,
 ) -> None:
     """One program per sequence, head and block of value channels."""
-    place = find_place(sequences, pool, slots, resume, C.value_block, C)
-    length = place.span.length
+    work = find_work(sequences, pool, slots, resume, C.value_block, C)
+    length = work.span.length
     if parents is not None:
         length = tl.minimum(length, _MAX_TREE)
     if accepted is not None:
-        chosen = load_index(accepted, place.sequence, 0)
+        chosen = load_index(accepted, work.sequence, 0)
         length = tl.where((chosen >= 0) & (chosen < length), chosen + 1, 0).to(tl.int32)
     if C.spare_tokens:
-        if place.sequence == reveal(sequences.number) - 1:
-            for spare in range(length, reveal(sequences.tokens).to(tl.int32) - place.span.start):
-                blanks, exists = locate_values(out, place, spare, C)
+        if work.sequence == reveal(sequences.number) - 1:
+            for spare in range(length, reveal(sequences.tokens).to(tl.int32) - work.span.start):
+                blanks, exists = locate_values(out, work, spare, C)
                 tl.store(blanks, 0.0, exists)
     if final is None:
         if length == 0:
             return
 
-    state = _first_state(pool if parents is None else None, place, C)
+    state = _first_state(pool if parents is None else None, work, C)
     if parents is None:
         for token in range(length):
-            state = take_step(state, k, v, gates, place, token, C)
-            _report(state, q, scale, out, snapshots, rows, place, token, C)
+            state = take_step(state, k, v, gates, work, token, C)
+            _report(state, q, scale, out, snapshots, rows, work, token, C)
     else:
         # Going backwards, a token that no walk has reached is a leaf. The last one comes last, as
         # its state replaces the pool's.
         last = length - 1
-        last_path, reached = path_to(parents, place.sequence, last), tl.cast(0, tl.int64)
+        last_path, reached = path_to(parents, work.sequence, last), tl.cast(0, tl.int64)
         for left in range(0 if out is None and snapshots is None else last, -1, -1):
             leaf = tl.where(left == 0, last, left - 1)
             if (left == 0) | ~is_on(reached | last_path, leaf):
-                state, path = _first_state(pool, place, C), path_to(parents, place.sequence, leaf)
+                state, path = _first_state(pool, work, C), path_to(parents, work.sequence, leaf)
                 for token in range(leaf + 1):
                     if is_on(path, token):
-                        state = take_step(state, k, v, gates, place, token, C)
+                        state = take_step(state, k, v, gates, work, token, C)
                         if not is_on(reached, token):
-                            _report(state, q, scale, out, snapshots, rows, place, token, C)
+                            _report(state, q, scale, out, snapshots, rows, work, token, C)
                 reached |= path
 
     if C.writes_back:
-        address, inside = locate_state(pool, place.slot, 0, place, C)
-        tl.store(address, state, inside & place.is_real)
+        address, inside = locate_state(pool, work.slot, 0, work, C)
+        tl.store(address, state, inside & work.is_real)
     if final is not None:
-        cells, exist = locate_state(final, place.sequence, 0, place, C)
+        cells, exist = locate_state(final, work.sequence, 0, work, C)
         tl.store(cells, state, exist)

@@ -1,62 +1,313 @@
-"""The kernel for dq, dk and the sums behind dg and dbeta, and its role for paths through states.
+"""The kernel for dq, dk and the sums behind dg and dbeta, with all its roles and mbarriers.
 
-feed ─ dO, Z, dV → pair_tokens ─ gradients of K Qᵀ and K Kᵀ ─┐
-  └─── dO, Z, dV, S, dS' ────────────────────────────→ _meet_states ─ dq, dk →
+    _load ─ dO, Z, dV → _pair_tokens ─ gradients of K Qᵀ and K Kᵀ ─┐
+      └──── dO, Z, dV, S, dS' ─────────────────────────────→ _meet_states ─ dq, dk →
+
+A *task* is a chunk of one key head, and iteration `i` takes one of its value heads. CTAs take the
+tasks in turn. Tiles that are 128 value channels wide are held as two halves.
 """
 
-from fastweight.engines.delta.hopper.kernels.gradient_feed import (
-    Progress,
-    Sources,
-    Tiles,
-    count_places,
-    feed,
-    half_of,
-    locate,
-    new_progress,
-    new_tiles,
-    unhoisted,
-    vectors_at,
-)
-from fastweight.engines.delta.hopper.kernels.gradient_pairs import pair_tokens
+from typing import NamedTuple
+
 from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
     CARRIED,
+    CROSSING,
     FEEDS_STATE,
+    FEEDS_TOKENS,
     GATE_COARSE,
     KEY_NORM,
     KEY_READS_STATE,
     QUERY_NORM,
     QUERY_READS_STATE,
     SUMS,
+    Vectors,
     load_last,
     load_row,
     store_row,
 )
-from fastweight.tiles.hopper.copies import describe_chunks, describe_rows, send_chunk
 from fastweight.tiles.hopper.instructions import add_now, pinned, widened
-from fastweight.tiles.hopper.milestones import report, wait_for
-from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, role_barrier, tma
-from fastweight.tiles.hopper.products import (
+from fastweight.tiles.hopper.mbarriers import (
+    arrive,
+    expect_bytes,
+    fence_and_arrive,
+    new_mbarriers,
+    stage_of,
+    wait,
+)
+from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, role_barrier, tma, tma_load
+from fastweight.tiles.hopper.tma import describe_chunks, describe_rows, load_chunk, store_chunk
+from fastweight.tiles.hopper.wgmma import (
     SQUARE,
     TILE,
     WIDE,
+    Shared,
     column_index,
     finish,
+    finish_both,
+    on_or_below,
+    operand,
     row_index,
-    start_product,
-    start_sum,
+    shared_tiles,
+    start_wgmma,
+    start_wgmma_add,
     transposed,
 )
-from fastweight.tiles.sequences import Sequences, workspace_index
+from fastweight.tiles.integers import reveal
+from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 
 
+class Tiles(NamedTuple):
+    query: Shared
+    key: Shared
+    d_out: Shared  # these three hold two chunks
+    errors: Shared
+    dv: Shared
+    state: Shared
+    d_state: Shared
+    d_grams: Shared  # the gradients of K Qᵀ and K Kᵀ, by writer and reader
+
+
+class Barriers(NamedTuple):
+    """`_load` fills each buffer, and whoever reads it last says that it is empty."""
+
+    keys_full: Shared  # by task: q and k
+    grams_full: Shared  # from `_pair_tokens` to `_meet_states`
+    keys_empty: Shared  # dq and dk have left from their tiles
+    values_full: Shared  # by iteration: dO, Z and dV
+    values_empty: Shared  # both roles arrive
+    state_full: Shared
+    state_empty: Shared
+    d_state_full: Shared
+    d_state_empty: Shared
+
+
+class Sources(NamedTuple):
+    """Descriptors."""
+
+    q: object
+    k: object
+    d_out: object
+    even_errors: object
+    odd_errors: object
+    dv: object
+    states: object
+    d_states: object
+
+
 @jit
-def _through(values, step: gl.tensor, state) -> gl.tensor:
+def new_tiles(dtype: gl.constexpr) -> Tiles:
+    return Tiles(
+        shared_tiles(dtype, 1, 64, 128),
+        shared_tiles(dtype, 1, 64, 128),
+        shared_tiles(dtype, 4, 64, 64),
+        shared_tiles(dtype, 4, 64, 64),
+        shared_tiles(dtype, 4, 64, 64),
+        shared_tiles(dtype, 2, 64, 128),
+        shared_tiles(dtype, 2, 64, 128),
+        shared_tiles(dtype, 2, 64, 64),
+    )
+
+
+@jit
+def new_barriers() -> Barriers:
+    return Barriers(
+        new_mbarriers(1, 1), new_mbarriers(1, 1), new_mbarriers(1, 1),
+        new_mbarriers(2, 1), new_mbarriers(2, 2),
+        new_mbarriers(1, 1), new_mbarriers(1, 1), new_mbarriers(1, 1), new_mbarriers(1, 1),
+    )  # fmt: skip
+
+
+@jit
+def unhoisted(tiles, INDEX: gl.constexpr):
+    """One of some tiles. Given a constant, the compiler keeps all its wgmmas' addresses live."""
+    return tiles.index(pinned(gl.to_tensor(INDEX)))
+
+
+@jit
+def half_of(ring, i: gl.tensor, HALF: gl.constexpr):
+    return stage_of(ring, 2 * i + HALF)
+
+
+@jit
+def count_candidates(sequences: Sequences, slab: Slab, C: gl.constexpr) -> gl.tensor:
+    """A candidate is an entry and a key head. It is a task unless the entry is empty."""
+    return reveal(sequences.entries).to(gl.int32) * (slab_heads(slab)[1] // C.group)
+
+
+@jit
+def locate(
+    sequences: Sequences, slab: Slab, candidate: gl.tensor, C: gl.constexpr
+) -> tuple[Span, gl.tensor]:
+    """A candidate's tokens and key head."""
+    first, heads = slab_heads(slab)
+    key_heads = heads // C.group
+    return chunk_span(
+        sequences, candidate // key_heads, 64
+    ), first // C.group + candidate % key_heads
+
+
+@jit
+def vectors_at(
+    buffer, sequences: Sequences, span: Span, head: gl.tensor, ROWS: gl.constexpr, token: gl.tensor
+) -> Vectors:
+    return Vectors(buffer + workspace_index(sequences, head, span.entry) * (ROWS * 64), token)
+
+
+@jit
+def _load_state(source, row: gl.tensor, halves, full, empty, i: gl.tensor) -> None:
+    wait(empty, i - 1)
+    mbarrier = expect_bytes(full, i, 32768)
+    for half in gl.static_range(2):
+        tma_load(source, [row + 64 * half, 0], mbarrier, halves.index(half))
+
+
+@jit
+def _load(
+    tiles: Tiles,
+    barriers: Barriers,
+    sources: Sources,
+    sequences: Sequences,
+    slab: Slab,
+    C: gl.constexpr,
+) -> None:
+    """A TMA warp. It loads each tile as soon as its buffer is empty."""
+    task = 0
+    for candidate in range(
+        gl.program_id(0), count_candidates(sequences, slab, C), gl.num_programs(0)
+    ):
+        span, key_head = locate(sequences, slab, candidate, C)
+        if span.length > 0:
+            for member in range(C.group):
+                i, head = task * C.group + member, key_head * C.group + member
+                in_slab = head - slab_heads(slab)[0]
+                pair = in_slab // 2
+                wait(barriers.values_empty, i - 2)
+                mbarrier = expect_bytes(barriers.values_full, i, 49152)
+                for half in gl.static_range(2):
+                    d_out, dv = half_of(tiles.d_out, i, half), half_of(tiles.dv, i, half)
+                    errors = half_of(tiles.errors, i, half)
+                    load_chunk(sources.d_out, span, head, 64 * half, mbarrier, d_out)
+                    load_chunk(sources.dv, span, head, 64 * half, mbarrier, dv)
+                    if in_slab % 2 == 0:
+                        load_chunk(sources.even_errors, span, pair, 64 * half, mbarrier, errors)
+                    else:
+                        load_chunk(sources.odd_errors, span, pair, 64 * half, mbarrier, errors)
+                row = workspace_index(sequences, in_slab, span.entry).to(gl.int32) * 128
+                _load_state(
+                    sources.states, row, tiles.state, barriers.state_full, barriers.state_empty, i
+                )
+                _load_state(
+                    sources.d_states,
+                    row,
+                    tiles.d_state,
+                    barriers.d_state_full,
+                    barriers.d_state_empty,
+                    i,
+                )
+                if member == 0:
+                    wait(barriers.keys_empty, task - 1)
+                    keys_mbarrier = expect_bytes(barriers.keys_full, task, 32768)
+                    load_chunk(sources.q, span, key_head, 0, keys_mbarrier, tiles.query.index(0))
+                    load_chunk(sources.k, span, key_head, 0, keys_mbarrier, tiles.key.index(0))
+            task += 1
+
+
+@jit
+def _of_readers(by_writer: Vectors) -> Vectors:
+    return Vectors(by_writer.origin, column_index(64, SQUARE))
+
+
+@jit
+def _errors_against(tiles: Tiles, gradients, i: gl.tensor):
+    started = start_wgmma(half_of(tiles.errors, i, 0), transposed(half_of(gradients, i, 0)))
+    return start_wgmma_add(
+        half_of(tiles.errors, i, 1), transposed(half_of(gradients, i, 1)), started
+    )
+
+
+@jit
+def _sum_over_later(paths: gl.tensor, later) -> gl.tensor:
+    """In a high and a low part, as the paths of correlated keys cancel."""
+    high = paths.to(later.dtype)
+    started = start_wgmma(operand(high, later.dtype, SQUARE), later)
+    return finish(
+        start_wgmma_add(operand(paths - widened(high), later.dtype, SQUARE), later, started)
+    )
+
+
+@jit
+def _pair_tokens(
+    tiles: Tiles,
+    barriers: Barriers,
+    later,
+    sequences: Sequences,
+    slab: Slab,
+    all_factors,
+    all_sums,
+    scale: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """A warpgroup for the paths between tokens. A wgmma with its tile `later` sums later readers.
+
+    Writers are rows and readers are columns, so that sums over readers stay in a warp.
+    """
+    later.store(gl.where(on_or_below(1), 1.0, 0.0).to(later.dtype))
+    fence_async_shared()
+    role_barrier()
+    task = 0
+    for candidate in range(
+        gl.program_id(0), count_candidates(sequences, slab, C), gl.num_programs(0)
+    ):
+        span, key_head = locate(sequences, slab, candidate, C)
+        if span.length > 0:
+            d_key_query = gl.zeros([64, 64], gl.float32, SQUARE)
+            d_key_key = gl.zeros_like(d_key_query)
+            for member in range(C.group):
+                i, head = task * C.group + member, key_head * C.group + member
+                factors = vectors_at(
+                    all_factors, sequences, span, head, C.factors, row_index(SQUARE)
+                )
+                beta, written_at = load_row(factors, BETA), load_row(factors, GATE_COARSE)
+                read_at = load_row(_of_readers(factors), GATE_COARSE)
+                wait(barriers.values_full, i)
+                by_query = _errors_against(tiles, tiles.d_out, i)
+                by_query, by_key = finish_both(by_query, _errors_against(tiles, tiles.dv, i))
+                arrive(barriers.values_empty, i)
+
+                reach = gl.exp2(read_at[None, :] - written_at[:, None])
+                by_query, by_key = by_query * scale, by_key * -1.0
+                if C.normalize:
+                    reach *= load_row(factors, KEY_NORM)[:, None]
+                    by_query *= load_row(_of_readers(factors), QUERY_NORM)[None, :]
+                    by_key *= load_row(_of_readers(factors), KEY_NORM)[None, :]
+                by_query = pinned(gl.where(on_or_below(1), 0.0, by_query * reach))
+                by_key = pinned(gl.where(on_or_below(), 0.0, by_key * reach))
+                d_key_query = pinned(d_key_query + by_query * beta[:, None])
+                d_key_key = pinned(d_key_key + by_key * beta[:, None])
+
+                wait(barriers.keys_full, task)
+                key, query = unhoisted(tiles.key, 0), unhoisted(tiles.query, 0)
+                paths = pinned(by_query * finish(start_wgmma(key, transposed(query))))
+                paths += by_key * finish(start_wgmma(key, transposed(key)))
+                sums = vectors_at(all_sums, sequences, span, head, SUMS, row_index(SQUARE))
+                store_row(sums, FEEDS_TOKENS, gl.sum(paths, 1))
+                beyond = _sum_over_later(paths, later)
+                crossing = gl.sum(gl.where(on_or_below(1), 0.0, beyond * beta[:, None]), 0)
+                store_row(_of_readers(sums), CROSSING, crossing)
+            tiles.d_grams.index(0).store(d_key_query.to(tiles.key.dtype))
+            tiles.d_grams.index(1).store(d_key_key.to(tiles.key.dtype))
+            fence_and_arrive(barriers.grams_full, task)
+            task += 1
+
+
+@jit
+def _through(values, i: gl.tensor, state) -> gl.tensor:
     """`[tokens, values]` times a state, which is `[values, keys]`."""
-    started = start_product(half_of(values, step, 0), unhoisted(state, 0))
-    return finish(start_sum(half_of(values, step, 1), unhoisted(state, 1), started))
+    started = start_wgmma(half_of(values, i, 0), unhoisted(state, 0))
+    return finish(start_wgmma_add(half_of(values, i, 1), unhoisted(state, 1), started))
 
 
 @jit
@@ -67,9 +318,9 @@ def _row_dot(x: gl.tensor, tile) -> gl.tensor:
 @jit
 def _overlap(tiles: Tiles) -> gl.tensor:
     """`sum(state * d_state)`, as the trace of a product."""
-    started = start_product(unhoisted(tiles.state, 0), transposed(unhoisted(tiles.d_state, 0)))
+    started = start_wgmma(unhoisted(tiles.state, 0), transposed(unhoisted(tiles.d_state, 0)))
     product = finish(
-        start_sum(unhoisted(tiles.state, 1), transposed(unhoisted(tiles.d_state, 1)), started)
+        start_wgmma_add(unhoisted(tiles.state, 1), transposed(unhoisted(tiles.d_state, 1)), started)
     )
     diagonal = row_index(SQUARE)[:, None] == column_index(64, SQUARE)[None, :]
     return gl.sum(gl.sum(gl.where(diagonal, product, 0.0), 1), 0)
@@ -86,7 +337,7 @@ def _replace_by_gradient(tile, gradient: gl.tensor, norm: gl.tensor, C: gl.const
 @jit
 def _meet_states(
     tiles: Tiles,
-    progress: Progress,
+    barriers: Barriers,
     dq,
     dk,
     sequences: Sequences,
@@ -96,11 +347,13 @@ def _meet_states(
     scale: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    """A warp group. It sums dq and dk over a task's heads, and sends them from their tiles."""
+    """A warpgroup. It sums dq and dk over a task's heads, and stores them from their tiles."""
     token = row_index(WIDE)
     task = 0
-    for place in range(gl.program_id(0), count_places(sequences, slab, C), gl.num_programs(0)):
-        span, key_head = locate(sequences, slab, place, C)
+    for candidate in range(
+        gl.program_id(0), count_candidates(sequences, slab, C), gl.num_programs(0)
+    ):
+        span, key_head = locate(sequences, slab, candidate, C)
         if span.length > 0:
             query_norm, key_norm = 1.0, 1.0
             if C.normalize:
@@ -112,51 +365,51 @@ def _meet_states(
             d_key = gl.zeros_like(d_query)
             # Unless its bound is hidden, a loop of one head merges with the rest, and spills.
             for member in range(pinned(gl.minimum(slab_heads(slab)[1], C.group))):
-                step, head = task * C.group + member, key_head * C.group + member
+                i, head = task * C.group + member, key_head * C.group + member
                 factors = vectors_at(all_factors, sequences, span, head, C.factors, token)
                 sums = vectors_at(all_sums, sequences, span, head, SUMS, token)
                 gate, last = load_row(factors, GATE_COARSE), load_last(factors, GATE_COARSE)
                 beta = load_row(factors, BETA)
-                wait_for(progress.values_landed, step)
-                wait_for(progress.state_landed, step)
+                wait(barriers.values_full, i)
+                wait(barriers.state_full, i)
 
-                read = _through(tiles.d_out, step, tiles.state)
+                read = _through(tiles.d_out, i, tiles.state)
                 weight = gl.exp2(gate) * query_norm * scale
                 d_query = add_now(d_query, read, weight[:, None])
-                wait_for(progress.keys_landed, task)
+                wait(barriers.keys_full, task)
                 store_row(sums, QUERY_READS_STATE, _row_dot(read, tiles.query) * weight)
 
-                wait_for(progress.d_state_landed, step)
+                wait(barriers.d_state_full, i)
                 store_row(sums, CARRIED, _overlap(tiles))
-                read = _through(tiles.dv, step, tiles.state)
-                report(progress.state_spent, step)
+                read = _through(tiles.dv, i, tiles.state)
+                arrive(barriers.state_empty, i)
                 weight = -gl.exp2(gate) * key_norm
                 d_key = add_now(d_key, read, weight[:, None])
                 store_row(sums, KEY_READS_STATE, _row_dot(read, tiles.key) * weight)
 
-                written = _through(tiles.errors, step, tiles.d_state)
-                report(progress.d_state_spent, step)
-                report(progress.values_spent, step)
+                written = _through(tiles.errors, i, tiles.d_state)
+                arrive(barriers.d_state_empty, i)
+                arrive(barriers.values_empty, i)
                 weight = gl.exp2(last - gate) * key_norm
                 d_key = add_now(d_key, written, (weight * beta)[:, None])
                 store_row(sums, FEEDS_STATE, _row_dot(written, tiles.key) * weight)
 
-            wait_for(progress.paired, task)
+            wait(barriers.grams_full, task)
             query, key = unhoisted(tiles.query, 0), unhoisted(tiles.key, 0)
             d_key_query, d_key_key = unhoisted(tiles.d_grams, 0), unhoisted(tiles.d_grams, 1)
             # Summing into dq and dk directly makes ptxas 13 copy both, and run out of registers.
-            d_query = d_query + finish(start_product(transposed(d_key_query), key))
-            started = start_sum(d_key_key, key, start_product(d_key_query, query))
-            d_key += finish(start_sum(transposed(d_key_key), key, started))
-            role_barrier()  # each warp's products read all rows
+            d_query = d_query + finish(start_wgmma(transposed(d_key_query), key))
+            started = start_wgmma_add(d_key_key, key, start_wgmma(d_key_query, query))
+            d_key += finish(start_wgmma_add(transposed(d_key_key), key, started))
+            role_barrier()  # each warp's wgmmas read all rows
             _replace_by_gradient(query, d_query, query_norm, C)
             _replace_by_gradient(key, d_key, key_norm, C)
             fence_async_shared()
             role_barrier()
-            send_chunk(dq, span, key_head, query)
-            send_chunk(dk, span, key_head, key)
+            store_chunk(dq, span, key_head, query)
+            store_chunk(dk, span, key_head, key)
             tma.store_wait(0)
-            report(progress.keys_spent, task)
+            arrive(barriers.keys_empty, task)
             task += 1
 
 
@@ -179,7 +432,7 @@ def fused_gradients(
     dk: Strided,
     C: gl.constexpr,
 ) -> None:
-    """One program per multiprocessor. A task's dq and dk may replace its errors."""
+    """One CTA per multiprocessor. A task's dq and dk may replace its errors."""
     height = workspace_index(sequences, slab_heads(slab)[1], 0).to(gl.int32) * 128
     sources = Sources(
         describe_chunks(q, 128),
@@ -192,17 +445,17 @@ def fused_gradients(
         describe_rows(d_states, 128, height, 128),
     )
     d_queries, d_keys = describe_chunks(dq, 128), describe_chunks(dk, 128)
-    tiles, progress = new_tiles(states.dtype.element_ty), new_progress()
+    tiles, barriers = new_tiles(states.dtype.element_ty), new_barriers()
     later = gl.allocate_shared_memory(gl.bfloat16, [64, 64], TILE)  # fp16 lacks the paths' range
     fence_async_shared()
     gl.warp_specialize(
         [
             (
                 _meet_states,
-                (tiles, progress, d_queries, d_keys, sequences, slab, factors, sums, scale, C),
+                (tiles, barriers, d_queries, d_keys, sequences, slab, factors, sums, scale, C),
             ),
-            (pair_tokens, (tiles, progress, later, sequences, slab, factors, sums, scale, C)),
-            (feed, (tiles, progress, sources, sequences, slab, C)),
+            (_pair_tokens, (tiles, barriers, later, sequences, slab, factors, sums, scale, C)),
+            (_load, (tiles, barriers, sources, sequences, slab, C)),
         ],
         [4, 1],
         [232, 40],

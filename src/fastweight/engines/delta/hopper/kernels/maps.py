@@ -2,7 +2,7 @@
 
 Maps are those of `kernels.segments`, and gradients have such maps in the other direction. The
 buffer is `[cuts, directions, heads of the slab, ...]`. A sequence's first cut holds its true state
-in the place of h, and `chain_maps` puts that of each later cut there too.
+instead of h, and `chain_maps` puts that of each later cut there too.
 """
 
 import triton
@@ -18,7 +18,7 @@ MAP_ELEMENTS = tl.constexpr(2 * 256 * 128)
 
 @triton.jit
 def map_at(cut: tl.tensor, member: tl.tensor, slab: Slab, C: tl.constexpr) -> tl.tensor:
-    """The index of a map in the direction of this program, which its grid's second axis gives."""
+    """The index of a map in the direction of this CTA, which its grid's second axis gives."""
     lane = cut.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     return lane * slab_heads(slab)[1] + member
 
@@ -32,9 +32,10 @@ def state_parts(maps, index: tl.tensor, rows: tl.tensor, columns: tl.tensor):
 
 @triton.jit
 def chain_maps(sequences: Sequences, split: Splitting, slab: Slab, maps, C: tl.constexpr) -> None:
-    """One program per head, block of rows and cut that segments as long as the limit would have.
+    """A CTA moves some rows of one head's state from a sequence's first cut to each later one.
 
-    Every sequence beyond the limit has such a cut, and the programs of its first do the work.
+    The host does not know which sequences are cut. So the grid has CTAs for every `limit` tokens,
+    which gives some to each sequence that is longer. Only a sequence's first ones do the work.
     """
     BLOCKS: tl.constexpr = 128 // C.value_block
     pair, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * C.value_block

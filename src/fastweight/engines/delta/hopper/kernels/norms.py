@@ -12,7 +12,7 @@ from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, token_window
 
-NORM_TOKENS = tl.constexpr(32)  # of one program
+NORM_TOKENS = tl.constexpr(32)  # of one CTA
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def _factors(x: Strided, span: Span, key_head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def norm_factors(q: Strided, k: Strided, sequences: Sequences, norms, C: tl.constexpr) -> None:
-    """One program per row of the batch, block of tokens and key head."""
+    """One CTA per row of the batch, block of tokens and key head."""
     KEY_HEADS: tl.constexpr = C.value_heads // C.group
     block, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
     tokens = reveal(sequences.tokens).to(tl.int32)

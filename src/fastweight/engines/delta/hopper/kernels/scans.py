@@ -1,10 +1,10 @@
-"""The scan kernels, which find each program its segment.
+"""The scan kernels, in which each CTA finds its segment and starts its roles.
 
 Cut sequences take two launches. The *opening* one scans their first segments and, beside those,
 finds the maps of the segments in the middle. The other scans all that is left.
 """
 
-from fastweight.engines.delta.hopper.kernels.ends import Place
+from fastweight.engines.delta.hopper.kernels.ends import ScanWork
 from fastweight.engines.delta.hopper.kernels.roles import run_roles
 from fastweight.engines.delta.hopper.kernels.segments import Splitting, find_segment
 from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
@@ -17,7 +17,7 @@ from fastweight.tiles.strided import Strided
 
 @jit
 def _program(slab: Slab, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """This program's slot among the segments, its head in the slab, and its block of rows."""
+    """This CTA's entry among the segments, its head in the slab, and its block of rows."""
     BLOCKS: gl.constexpr = 2 // C.carriers
     pair, heads = gl.program_id(0) // BLOCKS, slab_heads(slab)[1]
     return pair // heads, pair % heads, gl.program_id(0) % BLOCKS
@@ -44,7 +44,7 @@ def _scan(
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A narrow program takes half of the value channels, or else the h or the M of a map."""
+    """A narrow CTA takes half of the value channels, or else the h or the M of a map."""
     index, member, block = _program(slab, C)
     if reveal(opening) == 1:
         segment = find_segment(sequences, split, index, 0)
@@ -53,17 +53,18 @@ def _scan(
         segment = find_segment(sequences, split, index, 1)
         scans = (segment.part >= gl.where(segment.parts > 1, 1, 0)) & (segment.part < segment.parts)
     if scans:
-        place = Place(maps, slab, segment, member, 64 * block)
+        work = ScanWork(maps, slab, segment, member, 64 * block)
         run_roles(
-            q, k, values, gates, norms, sequences, scale, place,
+            q, k, values, gates, norms, sequences, scale, work,
             given, wanted, out, states, factors, REVERSE, C,
         )  # fmt: skip
     elif C.for_maps is not None:
         if (reveal(opening) == 1) & (segment.part > 0) & (segment.part < segment.parts - 1):
-            place = Place(maps, slab, segment, member, 128 * block)
+            work = ScanWork(maps, slab, segment, member, 128 * block)
             run_roles(
-                q, k, values, gates, norms, sequences, scale, place,
-                None, None, out, None, None, REVERSE, C.for_maps,
+                q, k, values, gates, norms, sequences, scale, work,
+                given=None, wanted=None, out=out, states=None, factors=None,
+                REVERSE=REVERSE, C=C.for_maps,
             )  # fmt: skip
 
 
@@ -88,7 +89,7 @@ def fused_forward(
     """The outputs and the final state. `opening` is a hidden 0 or 1."""
     _scan(
         q, k, v, gates, norms, sequences, split, scale, slab, maps, opening,
-        initial, final, out, None, None, False, C,
+        given=initial, wanted=final, out=out, states=None, factors=None, REVERSE=False, C=C,
     )  # fmt: skip
 
 
@@ -124,12 +125,13 @@ def fused_backward(
     if gl.program_id(1) == 0:
         _scan(
             q, k, d_out, gates, norms, sequences, split, scale, slab, maps, opening,
-            d_final, d_initial, dv, d_states, factors, True, C,
+            given=d_final, wanted=d_initial, out=dv, states=d_states, factors=factors,
+            REVERSE=True, C=C,
         )  # fmt: skip
     else:
         data = gl.where(_program(slab, C)[1] % 2 == 0, even_errors.data, odd_errors.data)
         errors = Strided(data, odd_errors.batch, odd_errors.row, odd_errors.head, odd_errors.unit)
         _scan(
             q, k, v, gates, norms, sequences, split, scale, slab, maps, opening,
-            initial, None, errors, states, None, False, C,
+            given=initial, wanted=None, out=errors, states=states, factors=None, REVERSE=False, C=C,
         )  # fmt: skip

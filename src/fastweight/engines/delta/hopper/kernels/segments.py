@@ -2,7 +2,7 @@
 
 The host gives a size and a limit. A sequence longer than the limit gets a segment for each `size`
 tokens, and the others stay whole. Segments are counted in the order in which a scan visits them,
-and have slots, just as chunks do. The cuts of a packed sequence are numbered from `start // size`
+and have entries, just as chunks do. The cuts of a packed sequence are numbered from `start // size`
 on, so short sequences cost no room for maps.
 """
 
@@ -60,7 +60,7 @@ def first_segment(sequences: Sequences, split: Splitting, sequence: tl.tensor) -
 def find_segment(
     sequences: Sequences, split: Splitting, index: tl.tensor, SPARE: tl.constexpr
 ) -> Segment:
-    """The segment in slot `index`, or with `SPARE` 0 the one before cut `index`."""
+    """The segment of entry `index`, or with `SPARE` 0 the one before cut `index`."""
     size = reveal(split.size).to(tl.int32)
     tokens, number = reveal(sequences.tokens).to(tl.int32), reveal(sequences.number).to(tl.int32)
     if sequences.offsets is None:
@@ -95,5 +95,5 @@ def segment_span(
         if REVERSE:
             first, end = chunks - end, chunks - first
         length = tl.maximum(tl.minimum(span.length, 64 * end) - 64 * first, 0)
-        span = Span(span.batch, span.start + 64 * first, length, span.slot + first)
+        span = Span(span.batch, span.start + 64 * first, length, span.entry + first)
     return span

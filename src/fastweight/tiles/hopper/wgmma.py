@@ -1,9 +1,13 @@
-"""Matrix products of a warp group, and the layouts of their operands and results.
+"""A warpgroup's matrix products, Hopper's wgmma, and the layouts of their operands and results.
 
 A result has 64 rows, 16 to a warp. It becomes the next left operand without leaving its registers.
 """
 
+from typing import TypeAlias
+
 from fastweight.tiles.hopper.names import gl, jit, warpgroup_mma, warpgroup_mma_wait
+
+Shared: TypeAlias = gl.shared_memory_descriptor
 
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # [64, 64]
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))  # [64, 128]
@@ -43,26 +47,26 @@ def on_or_below(OFFSET: gl.constexpr = 0) -> gl.tensor:
 
 @jit
 def operand(x: gl.tensor, dtype: gl.constexpr, RESULT: gl.constexpr) -> gl.tensor:
-    """`x` as the left operand of a product with the layout `RESULT`."""
+    """`x` as the left operand of a wgmma with the layout `RESULT`."""
     return gl.convert_layout(x.to(dtype), gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
 
 
 @jit
-def start_product(a, b):
+def start_wgmma(a, b):
     """Start `a @ b`, for `b` in shared memory. The operands must not change until `finish`."""
     unused = gl.full([64, b.shape[1]], 0, gl.float32, SQUARE if b.shape[1] == 64 else WIDE)
     return warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
 
 
 @jit
-def start_sum(a, b, total):
+def start_wgmma_add(a, b, total):
     """Start `a @ b + total`. `total` may be unfinished."""
     return warpgroup_mma(a, b, total, is_async=True)
 
 
 @jit
 def finish(started) -> gl.tensor:
-    """Wait for all of the role's products. ptxas 12.8 can crash on a wait for only some."""
+    """Wait for all of the role's wgmmas. ptxas 12.8 can crash on a wait for only some."""
     return warpgroup_mma_wait(0, [started])
 
 

@@ -1,6 +1,6 @@
 """The order in which a PyTorch back end visits chunks, with no padding to the longest sequence.
 
-A step is one chunk of one or more sequences. A sequence's steps come in time order, so a backward
+A visit is one chunk of one or more sequences. A sequence's visits come in time order, so a backward
 pass walks the list in reverse.
 """
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class SlicedStep:
-    """A step whose place is known on the host. It reads views."""
+class SlicedVisit:
+    """A visit whose tokens are known on the host. It reads views."""
 
     batch: slice
     time: slice
@@ -33,8 +33,8 @@ class SlicedStep:
 
 
 @dataclass(frozen=True)
-class GatheredStep:
-    """A step whose place is known only on the device. It reads zeros past the sequence's end."""
+class GatheredVisit:
+    """A visit whose tokens are known only on the device. It reads zeros past the sequence's end."""
 
     tokens: Tensor  # [chunk]
     present: Tensor  # [chunk]
@@ -47,7 +47,7 @@ class GatheredStep:
         return self._masked(x.index_select(1, self.tokens))
 
     def write(self, x: Tensor, values: Tensor) -> None:
-        """`x` must start as zeros: absent tokens add zero to other steps' rows."""
+        """`x` must start as zeros: absent tokens add zero to other visits' rows."""
         x.index_add_(1, self.tokens, self._masked(values).to(x.dtype))
 
     def read_state(self, states: Tensor) -> Tensor:
@@ -57,61 +57,63 @@ class GatheredStep:
         states.index_copy_(0, self.sequence, state)
 
 
-Step = SlicedStep | GatheredStep
+Visit = SlicedVisit | GatheredVisit
 
 
-def plan_steps(
+def plan_visits(
     batch: int, tokens: int, offsets: Tensor | None, chunk: int, lanes: int
-) -> list[Step]:
-    """The steps for a batch. Up to `lanes` sequences of a dense one share a step."""
+) -> list[Visit]:
+    """The visits for a batch. Up to `lanes` sequences of a dense one share a visit."""
     if offsets is None:
         groups = [slice(first, first + lanes) for first in range(0, batch, lanes)]
         return [
-            SlicedStep(group, slice(start, start + chunk), group)
+            SlicedVisit(group, slice(start, start + chunk), group)
             for group in groups
             for start in range(0, tokens, chunk)
         ]
     if offsets.device.type == "cpu":
         return [
-            SlicedStep(slice(1), slice(start, min(start + chunk, end)), slice(n, n + 1))
+            SlicedVisit(slice(1), slice(start, min(start + chunk, end)), slice(n, n + 1))
             for n, (first, end) in enumerate(pairwise(offsets.clamp(0, tokens).tolist()))
             for start in range(first, end, chunk)
         ]
-    return gathered_steps(tokens, offsets, chunk)
+    return gathered_visits(tokens, offsets, chunk)
 
 
-def count_slots(number: int, tokens: int, packed: bool, chunk: int) -> int:
-    """The slots that `number` sequences need, in rows of `tokens`. See `tiles.sequences`."""
+def count_entries(number: int, tokens: int, packed: bool, chunk: int) -> int:
+    """The entries that `number` sequences need, in rows of `tokens`. See `tiles.sequences`."""
     return tokens // chunk + number if packed else number * ((tokens + chunk - 1) // chunk)
 
 
-def gathered_steps(tokens: int, offsets: Tensor, chunk: int) -> list[Step]:
-    """Steps for packed sequences, planned without reading the offsets on the host."""
+def gathered_visits(tokens: int, offsets: Tensor, chunk: int) -> list[Visit]:
+    """Visits for packed sequences, planned without reading the offsets on the host."""
     if tokens == 0 or offsets.shape[0] == 1:
         return []
-    return [GatheredStep(*row) for row in zip(*packed_slots(tokens, offsets, chunk), strict=True)]
+    return [
+        GatheredVisit(*row) for row in zip(*packed_entries(tokens, offsets, chunk), strict=True)
+    ]
 
 
-def packed_slots(tokens: int, offsets: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of a `GatheredStep` for every slot.
+def packed_entries(tokens: int, offsets: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of a `GatheredVisit` for every entry.
 
-    Sequence n owns the slots from `offsets[n] // chunk + n` on, as in `tiles.sequences`.
+    Sequence n owns the entries from `offsets[n] // chunk + n` on, as in `tiles.sequences`.
     """
     number = offsets.shape[0] - 1
     offsets = offsets.long().clamp(0, tokens)
-    first_slots = offsets[:-1] // chunk + torch.arange(number, device=offsets.device)
-    slots = torch.arange(tokens // chunk + number, device=offsets.device)
-    owners = (torch.searchsorted(first_slots, slots, right=True) - 1).clamp(min=0)[:, None]
-    within = (slots[:, None] - first_slots[owners]) * chunk + torch.arange(
-        chunk, device=slots.device
+    first_entries = offsets[:-1] // chunk + torch.arange(number, device=offsets.device)
+    entries = torch.arange(tokens // chunk + number, device=offsets.device)
+    owners = (torch.searchsorted(first_entries, entries, right=True) - 1).clamp(min=0)[:, None]
+    within = (entries[:, None] - first_entries[owners]) * chunk + torch.arange(
+        chunk, device=entries.device
     )
     positions = offsets[owners] + within
     present = (within >= 0) & (positions < offsets[owners + 1])
     return positions.clamp(0, tokens - 1), present, owners
 
 
-def new_result(like: Tensor, steps: list[Step]) -> Tensor:
-    """A contiguous tensor that the steps can write."""
-    if steps and isinstance(steps[0], GatheredStep):
+def new_result(like: Tensor, visits: list[Visit]) -> Tensor:
+    """A contiguous tensor that the visits can write."""
+    if visits and isinstance(visits[0], GatheredVisit):
         return like.new_zeros(like.shape)
     return like.new_empty(like.shape)

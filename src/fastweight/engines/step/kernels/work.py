@@ -10,7 +10,7 @@ from fastweight.tiles.pools import Indices, Pool, load_index
 from fastweight.tiles.sequences import Sequences, Span, sequence_span
 
 
-class Place(NamedTuple):
+class StepWork(NamedTuple):
     sequence: tl.tensor
     head: tl.tensor
     column: tl.tensor  # the first value channel
@@ -20,14 +20,14 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def find_place(
+def find_work(
     sequences: Sequences,
     pool: Pool | None,
     slots: Indices | None,
     resume: Indices | None,
     WIDTH: tl.constexpr,
     C: tl.constexpr,
-) -> Place:
+) -> StepWork:
     """For programs of `WIDTH` value channels. Until this call, the kernel before may be running."""
     BLOCKS: tl.constexpr = (C.value_dim + WIDTH - 1) // WIDTH
     if C.starts_early:
@@ -38,7 +38,7 @@ def find_place(
     slot, is_real = sequence.to(tl.int64), sequence < 0
     if pool is not None:
         if slots is not None:
-            entry = 0 if resume is None else load_index(resume, sequence, 0) - 1
-            slot = load_index(slots, sequence, entry)
+            chosen = 0 if resume is None else load_index(resume, sequence, 0) - 1
+            slot = load_index(slots, sequence, chosen)
         is_real = (slot >= C.first_slot) & (slot < reveal(pool.rows))
-    return Place(sequence, head, column, sequence_span(sequences, sequence, 1), slot, is_real)
+    return StepWork(sequence, head, column, sequence_span(sequences, sequence, 1), slot, is_real)

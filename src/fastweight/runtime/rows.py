@@ -8,16 +8,16 @@ def _per_row(mask: Tensor, rows: Tensor) -> Tensor:
     return mask.view(-1, *[1] * (rows.ndim - 1))
 
 
-def read_rows(table: Tensor, places: Tensor, wanted: Tensor) -> Tensor:
-    """Zeros where a row is not wanted. Places that are wanted are in range."""
+def read_rows(table: Tensor, indices: Tensor, wanted: Tensor) -> Tensor:
+    """Zeros where a row is not wanted. Indices that are wanted are in range."""
     if table.shape[0] == 0:
-        return table.new_zeros(places.shape[0], *table.shape[1:])
-    rows = table[places.where(wanted, 0)]
+        return table.new_zeros(indices.shape[0], *table.shape[1:])
+    rows = table[indices.where(wanted, 0)]
     return rows.where(_per_row(wanted, rows), 0)
 
 
-def write_rows(table: Tensor, places: tuple[Tensor, ...], wanted: Tensor, rows: Tensor) -> None:
-    """`table[places] = rows`, for those that are wanted.
+def write_rows(table: Tensor, indices: tuple[Tensor, ...], wanted: Tensor, rows: Tensor) -> None:
+    """`table[indices] = rows`, for those that are wanted.
 
     The others repeat a write that is wanted or, if there is none, write back what is there.
     """
@@ -26,5 +26,5 @@ def write_rows(table: Tensor, places: tuple[Tensor, ...], wanted: Tensor, rows: 
     every = torch.arange(wanted.shape[0], device=wanted.device)
     chosen = every.where(wanted, wanted.int().argmax())
     wanted = wanted[chosen]
-    index = tuple(place[chosen].where(wanted, 0) for place in places)
+    index = tuple(axis[chosen].where(wanted, 0) for axis in indices)
     table[index] = rows[chosen].to(table.dtype).where(_per_row(wanted, rows), table[index])

@@ -1,10 +1,10 @@
-"""Descriptors through which the copy engine reads and writes tiles of 64 rows.
+"""TMA descriptors that load and store tiles of 64 rows.
 
 Outside their bounds, reads give zeros and writes are dropped.
 """
 
 from fastweight.tiles.hopper.names import gl, jit, tma, tma_load, tma_store
-from fastweight.tiles.hopper.products import TILE
+from fastweight.tiles.hopper.wgmma import TILE
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Span
 from fastweight.tiles.strided import Strided, row_address, row_stride
@@ -47,12 +47,12 @@ def _stacked(tile):
 
 
 @jit
-def fetch_chunk(chunks, span: Span, head: gl.tensor, column: gl.constexpr, barrier, tile) -> None:
-    place = [span.batch, head, span.start + span.length, 64 - span.length, column]
-    tma_load(chunks, place, barrier, _stacked(tile))
+def load_chunk(chunks, span: Span, head: gl.tensor, column: gl.constexpr, barrier, tile) -> None:
+    coordinates = [span.batch, head, span.start + span.length, 64 - span.length, column]
+    tma_load(chunks, coordinates, barrier, _stacked(tile))
 
 
 @jit
-def send_chunk(chunks, span: Span, head: gl.tensor, tile) -> None:
-    place = [span.batch, head, span.start + span.length, 64 - span.length, 0]
-    tma_store(chunks, place, _stacked(tile))
+def store_chunk(chunks, span: Span, head: gl.tensor, tile) -> None:
+    coordinates = [span.batch, head, span.start + span.length, 64 - span.length, 0]
+    tma_store(chunks, coordinates, _stacked(tile))
