@@ -6,11 +6,19 @@ The public names are those below, and those in the modules of `fastweight.compat
 from fastweight import distributed, reference
 from fastweight.integrations.fla import patch_fla
 from fastweight.integrations.transformers import patch_transformers
-from fastweight.ops.gated_delta import chunk_gated_delta_rule
-from fastweight.ops.gla import chunk_gla, fused_recurrent_gla
-from fastweight.ops.gsa import chunk_gsa, fused_recurrent_gsa
-from fastweight.ops.recurrent import fused_recurrent_gated_delta_rule, fused_recurrent_kda
-from fastweight.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
+from fastweight.ops.delta import (
+    chunk_gated_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
+from fastweight.ops.diagonal import (
+    chunk_gla,
+    chunk_gsa,
+    chunk_rwkv6,
+    fused_recurrent_gla,
+    fused_recurrent_gsa,
+    fused_recurrent_rwkv6,
+)
 from fastweight.ops.serving import (
     commit_gated_delta_rule,
     fused_recurrent_gated_delta_rule_update,

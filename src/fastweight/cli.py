@@ -22,7 +22,7 @@ from fastweight.runtime.device import multiprocessors_of
 from fastweight.testing.check import check
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.inputs import DTYPES
-from fastweight.testing.records import MODELS, RECORDS, Case, records_of
+from fastweight.testing.records import MODELS, RECORDS, Case, Record, records_of
 from fastweight.testing.serving import ServingCase
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -124,22 +124,23 @@ def _shape(flags: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _bench_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
+    def timed(record: Record) -> Sequence[Any]:
+        return record.on_gpu if device.type == "cuda" else record.on_cpu
+
     if (shape := _shape(flags)) is None:
-        records = [record for record in RECORDS.values() if flags.only in (None, record.family)]
-        return [case for record in records for case in record.timed.get(device.type, ())]
+        return [x for r in RECORDS.values() if flags.only in (None, r.family) for x in timed(r)]
     record = records_of(flags.model or "gdn")[0]
     if flags.only == "serving":
         _parser().error("--only: expected no shape flags with serving")
     if flags.only == "diagonal" and record.family != "diagonal":
         _parser().error("--only: expected --model with diagonal and shape flags")
-    return [record.timed[device.type][0].but(**shape)]
+    return [timed(record)[0].but(**shape)]
 
 
 def _check_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
-    processors = multiprocessors_of(device) if device.type == "cuda" else 0
-    if (shape := _shape(flags)) is None:
-        return [case for record in RECORDS.values() for case in record.standard_checks(processors)]
-    return [case for x in records_of(flags.model or "gdn") for case in x.checks(shape, processors)]
+    processors, shape = multiprocessors_of(device) if device.type == "cuda" else 0, _shape(flags)
+    records = RECORDS.values() if shape is None else records_of(flags.model or "gdn")
+    return [case for record in records for case in record.checks(shape, processors)]
 
 
 def _trains(case: Case) -> bool:
@@ -186,12 +187,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 if fastweight itself failed a case."""
     parser = _parser()
     flags = parser.parse_args(argv)
+    heads = "/".join(map(str, flags.heads or ()))
     if flags.heads and flags.heads[1] % flags.heads[0]:
-        parser.error("--heads: expected HV to be a multiple of HK, got {}/{}".format(*flags.heads))
+        parser.error(f"--heads: expected HV to be a multiple of HK, got {heads}")
     if flags.heads and flags.heads[0] != flags.heads[1] and flags.model in ("gla", "rwkv6"):
-        parser.error(
-            "--heads: expected one number for {}, got {}/{}".format(flags.model, *flags.heads)
-        )
+        parser.error(f"--heads: expected one number for {flags.model}, got {heads}")
     if flags.fused and flags.model not in (None, "gdn", "kda"):
         parser.error(f"--fused: expected a delta rule, got --model {flags.model}")
     device = torch.device(flags.device or ("cuda" if torch.cuda.is_available() else "cpu"))

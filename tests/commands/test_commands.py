@@ -12,7 +12,7 @@ import fastweight
 from fastweight import chunk_gated_delta_rule, cli
 from fastweight.bench import report, timing
 from fastweight.bench.measure import Job, Measurement
-from fastweight.testing import check, serving
+from fastweight.testing import check
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.records import MODELS, RECORDS
 from fastweight.testing.serving import TASKS
@@ -72,14 +72,14 @@ def test_bench_times_serving(tmp_path):
 
 
 def test_check_fails_on_a_faulty_commit(monkeypatch, capsys):
-    idle = functools.wraps(serving.commit_gated_delta_rule)(lambda **_: None)
-    monkeypatch.setattr(serving, "commit_gated_delta_rule", idle)
+    idle = functools.wraps(fastweight.commit_gated_delta_rule)(lambda **_: None)
+    monkeypatch.setattr(fastweight, "commit_gated_delta_rule", idle)
     assert not check.check([RECORDS["commit_gated_delta_rule"].case], DEVICE)
     assert "in final_state" in capsys.readouterr().out
 
 
 def test_ratios():
-    case = RECORDS["chunk_gated_delta_rule"].timed["cuda"][0]
+    case = RECORDS["chunk_gated_delta_rule"].on_gpu[0]
     times = {"fastweight": 0.5, "fla": 2.0, "flashqla": 1.0}
     outcomes = {Job(n, case, False): Measurement(t, t, 1, {"o": 0.1}) for n, t in times.items()}
     outcomes[Job("flashinfer", case, False)] = "not installed"

@@ -74,6 +74,7 @@ def test_nan_around_every_buffer(variant, backend):
     variant.assert_accurate(arguments, results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "offsets",
     [

@@ -57,6 +57,7 @@ def test_dynamic_shapes_compile_once(subject, backend, fresh_compiler, packed):
     assert frames == {2 if subject.name.startswith("commit") else 1}  # which follows a verify
 
 
+@pytest.mark.slow
 def test_compile_without_states(trained, backend, fresh_compiler):
     given = trained.make((5,), packed=False).items()
     arguments = {name: x for name, x in given if not name.endswith("state")} | {"scale": 0.5}
@@ -193,12 +194,17 @@ def test_the_profiler_shows_each_operator_once(variant, backend):
 
 
 def test_flops_are_counted(subject, backend):
-    case = subject.case((3,))
+    arguments = subject.make((3,))
     with FlopCounterMode(display=False) as counter:
-        subject.run(subject.make((3,)))
-    expected = case.compulsory_flops(backward=True)
-    if subject.name.startswith("commit"):  # two of the three products, after a verify
-        expected += expected * 2 // 3
+        subject.run(arguments)
+    if subject.name.endswith("gsa"):  # in two states: a write, and a read for each query head
+        products, elements = 3, 64 * 64 * 2
+    else:  # a write and a read, and for the delta rules a read by the key too
+        two_heads = 2 * arguments["k"].shape[3] * arguments["v"].shape[3]
+        products, elements = 2 if subject.family == "diagonal" else 3, two_heads
+    if subject.name.startswith("commit"):  # which follows a verify, and reads no output
+        products += 2
+    expected = 3 * 2 * products * elements * (1 if subject.family == "serving" else 3)
     assert counter.get_total_flops() == expected > 0
 
 

@@ -59,6 +59,7 @@ def test_dg_of_one_undecayed_head(triton_backend):
     assert_accurate(make([128], seed=13409))
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @quick(6)
 @given(st.integers(0, 100), SEEDS)

@@ -113,7 +113,7 @@ def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, optio
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_gates_in_other_dtypes_are_not_fused(triton_backend, monkeypatch, dtype):
     monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
-    monkeypatch.delattr("fastweight.engines.diagonal.call.Call.fused")
+    monkeypatch.delattr("fastweight.engines.diagonal.triton_backend.fused_decays")
     arguments = make("rwkv6", [20], packed=False)
     assert_accurate(arguments | {"w": arguments["w"].to(dtype)})
 

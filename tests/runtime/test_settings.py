@@ -7,7 +7,7 @@ import torch
 from support.helpers import ON_GPU, make
 
 from fastweight import batch_invariant, chunk_gated_delta_rule, use_backend
-from fastweight.ops import gated_delta
+from fastweight.ops import delta
 from fastweight.runtime.settings import BACKEND, INVARIANCE
 from fastweight.testing.check import backend_for
 
@@ -64,11 +64,11 @@ def test_an_error_ends_a_block(block, setting, first, second):
 def test_a_block_that_opens_during_planning_does_not_reach_the_plan(threads, monkeypatch):
     arguments, block = make([3], dtype="fp64"), use_backend("triton")  # which refuses fp64
 
-    def interrupted(*given, original=gated_delta.checked_problem, **named):
+    def interrupted(*given, original=delta.checked_problem, **named):
         threads[0](block.__enter__)
         return original(*given, **named)
 
-    monkeypatch.setattr(gated_delta, "checked_problem", interrupted)
+    monkeypatch.setattr(delta, "checked_problem", interrupted)
     try:
         assert backend_for(chunk_gated_delta_rule, **arguments) == "torch"
     finally:

@@ -46,6 +46,7 @@ def assert_same_effects(function, arguments, accepted):
     assert_unchanged(arguments, twin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["inductor", "aot_eager"])
 def test_compile_with_dynamic_shapes(portable_backend, compiler):
     torch.compiler.reset()

@@ -1,5 +1,7 @@
 """Forcing a back end for the length of a test."""
 
+from dataclasses import replace
+
 import pytest
 from support.helpers import HAS_HOPPER, HAS_TRITON
 
@@ -20,6 +22,6 @@ def forcing(name, monkeypatch):
 
 def _skip_if_unfit(layer):
     """A call that is only off its boundaries goes ahead, and so does one on another back end."""
-    if not fits_hopper(layer._replace(aligned=True)):
+    if not fits_hopper(replace(layer, aligned=True)):
         pytest.skip("not a layer for the Hopper kernels")
     return fits_hopper(layer)

@@ -9,17 +9,9 @@ from torch import Tensor
 
 from fastweight import use_backend
 from fastweight.bench import timing
-from fastweight.bench.contenders import CONTENDERS, OURS
-from fastweight.bench.serving_peers import Step
-from fastweight.testing.accuracy import (
-    Results,
-    differentiable,
-    evaluate,
-    evaluate_exactly,
-    random_cotangents,
-    relative_errors,
-    with_paired_states,
-)
+from fastweight.bench.contenders import CONTENDERS, OURS, SlotCall
+from fastweight.testing import accuracy
+from fastweight.testing.accuracy import Results, differentiable, evaluate, random_cotangents
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
 from fastweight.testing.inputs import Arguments
@@ -45,7 +37,7 @@ class Measurement:
     wall_ms: float
     peak_mib: float
     errors: dict[str, float]
-    host_us: float | None = None  # of a forward call, on a GPU
+    host_us: float | None = None  # of a forward call of under 5 ms, on a GPU
     new_length_us: float | None = None  # the same for a length that it has not seen
 
 
@@ -66,7 +58,9 @@ def _exact(case: DeltaCase | DiagonalCase, device: torch.device) -> Results:
     arguments = case.arguments(device)
     cotangents = _first_group(random_cotangents(arguments), case)
     with use_backend("torch"):
-        return evaluate_exactly(_first_group(arguments, case), cotangents, case.operator, device)
+        return accuracy.evaluate_exactly(
+            _first_group(arguments, case), cotangents, case.operator, device
+        )
 
 
 def _operator(job: Job, device: torch.device) -> tuple[Any, Arguments, Results | None]:
@@ -84,56 +78,48 @@ def _shortened(arguments: Arguments, count: int) -> Arguments:
     return arguments | views | {"cu_seqlens": arguments["cu_seqlens"].clamp(max=tokens)}
 
 
-def _serving(name: str, case: ServingCase, device: torch.device) -> tuple[Step, Arguments]:
+def _serving(name: str, case: ServingCase, device: torch.device) -> tuple[SlotCall, Arguments]:
     server, arguments = CONTENDERS[name].server, case.arguments(device)
     assert server is not None
     return server(case.task, arguments), arguments
 
 
-def _serving_errors(name: str, case: ServingCase, device: torch.device) -> dict[str, float]:
-    """Of the first sequence."""
-    step, arguments = _serving(name, case, device)
-    first = arguments | {n: arguments[n][:1] for n in ("q", "k", "v", "g", "beta")}
-    exact = exact_results(case.task, first)
-    results = results_of(case.task, arguments, step(arguments["initial_state_indices"]))
-    return relative_errors(*({n: x[:1] for n, x in y.items()} for y in (results, exact)))
-
-
 @functools.cache
 def errors_of(job: Job, device: torch.device) -> dict[str, float]:
-    """It needs no quiet device, so it doubles as the warm-up."""
-    if isinstance(job.case, ServingCase):
-        return _serving_errors(job.contender, job.case, device)
-    results = evaluate(*_operator(job, device))
-    return relative_errors(_first_group(results, job.case), _exact(job.case, device))
+    """Of the first key head, or sequence served. It needs no quiet device, so it is the warm-up."""
+    if not isinstance(case := job.case, ServingCase):
+        results = evaluate(*_operator(job, device))
+        return accuracy.relative_errors(_first_group(results, case), _exact(case, device))
+    serve, arguments = _serving(job.contender, case, device)
+    first = arguments | {n: arguments[n][:1] for n in ("q", "k", "v", "g", "beta")}
+    exact = exact_results(case.task, first)
+    results = results_of(case.task, arguments, serve(arguments["initial_state_indices"]))
+    return accuracy.relative_errors(*({n: x[:1] for n, x in y.items()} for y in (results, exact)))
 
 
-def _measure_serving(job: Job, case: ServingCase, device: torch.device) -> Measurement:
-    errors, step = errors_of(job, device), _serving(job.contender, case, device)[0]
-    calls = [functools.partial(step, slots) for slots in case.walk(device)[:_MOST_CALLS]]
-    wall, peak = timing.wall_ms(calls[0], device), timing.peak_mib(calls[0], device)
-    if device.type != "cuda":
-        return Measurement(wall, wall, peak, errors)
-    host = timing.host_us(calls[:1] * _HOST_CALLS)
-    return Measurement(timing.graph_ms(calls), wall, peak, errors, host)
+def _host_times(job: Job, operator: Any, arguments: Arguments) -> list[float]:
+    """Without the views that bring a peer's results into our layout."""
+    bare, paired = getattr(operator, "bare", operator), accuracy.with_paired_states(arguments)
+    batches = [[paired] * _HOST_CALLS]
+    if job.contender == OURS and job.case.function == "chunk_gated_delta_rule":
+        counts = range(min(_HOST_CALLS, arguments["v"].shape[1]))
+        batches.append([_shortened(arguments, count + 1) for count in counts])
+    return [timing.host_us([functools.partial(bare, **x) for x in batch]) for batch in batches]
 
 
 def measure(job: Job, device: torch.device) -> Measurement:
+    errors, calls = errors_of(job, device), list[timing.Call]()
     if isinstance(job.case, ServingCase):
-        return _measure_serving(job, job.case, device)
-    errors, (operator, arguments, cotangents) = errors_of(job, device), _operator(job, device)
-    call = functools.partial(evaluate, operator, arguments, cotangents)
-    wall, peak = timing.wall_ms(call, device), timing.peak_mib(call, device)
+        serve = _serving(job.contender, job.case, device)[0]
+        calls += [functools.partial(serve, slots) for slots in job.case.walk(device)[:_MOST_CALLS]]
+    else:
+        operator, arguments, cotangents = _operator(job, device)
+        calls.append(functools.partial(evaluate, operator, arguments, cotangents))
+    wall, peak = timing.wall_ms(calls[0], device), timing.peak_mib(calls[0], device)
     if device.type != "cuda":
         return Measurement(wall, wall, peak, errors)
-    host = new_length = None
-    if not job.backward:  # without the views that bring a peer's results into our layout
-        bare, paired = getattr(operator, "bare", operator), with_paired_states(arguments)
-        host = timing.host_us(
-            [functools.partial(bare, **paired)] * (_HOST_CALLS if wall < 2 else 9)
-        )
-        if job.contender == OURS and job.case.function == "chunk_gated_delta_rule":
-            counts = range(1, min(_HOST_CALLS, arguments["v"].shape[1]) + 1)
-            calls = [functools.partial(bare, **_shortened(arguments, n)) for n in counts]
-            new_length = timing.host_us(calls)
-    return Measurement(timing.kernel_ms(call, device), wall, peak, errors, host, new_length)
+    if isinstance(job.case, ServingCase):
+        host = timing.host_us(calls[:1] * _HOST_CALLS)
+        return Measurement(timing.graph_ms(calls), wall, peak, errors, host)
+    hosts = [] if job.backward or wall > 5 else _host_times(job, operator, arguments)
+    return Measurement(timing.kernel_ms(calls[0], device), wall, peak, errors, *hosts)

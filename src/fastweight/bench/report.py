@@ -5,17 +5,19 @@ import importlib.metadata
 import os
 import platform
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastweight
-from fastweight.bench.contenders import CONTENDERS, OURS
+from fastweight.bench.contenders import CONTENDERS, OURS, PEERS
 from fastweight.bench.measure import Job, Measurement
 from fastweight.bench.runner import Outcome
 from fastweight.bench.timing import Ceilings
+from fastweight.testing.records import Case
 from fastweight.testing.serving import ServingCase
 
 Row = dict[str, Any]
@@ -41,11 +43,19 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     machine = {"device": name, OURS: fastweight.__version__, "torch": str(torch.__version__)}
     if forced := os.environ.get("FASTWEIGHT_BACKEND"):
         machine["backend"] = forced
-    peers = [peer.distribution for key, peer in CONTENDERS.items() if key != OURS]
+    peers = [CONTENDERS[name].distribution for name in PEERS]
     for distribution in ("triton", *peers):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             machine[distribution] = importlib.metadata.version(distribution)
     return machine
+
+
+def least_work(case: Case, backward: bool) -> tuple[int, int]:
+    """The bytes that a call must move, and the arithmetic that its operators count."""
+    arguments = case.arguments("meta")
+    with FlopCounterMode(display=False) as counter:
+        case.run(arguments, cotangents=None if backward else {})
+    return case.compulsory_bytes(arguments, backward), counter.get_total_flops()
 
 
 def make_rows(outcomes: dict[Job, Outcome], ceilings: Ceilings) -> list[Row]:
@@ -59,22 +69,13 @@ def make_rows(outcomes: dict[Job, Outcome], ceilings: Ceilings) -> list[Row]:
         }
         row |= {"shape": asdict(job.case), "status": outcome if isinstance(outcome, str) else "ok"}
         if isinstance(outcome, Measurement):
-            moved, flops = (
-                job.case.compulsory_bytes(job.backward),
-                job.case.compulsory_flops(job.backward),
-            )
-            floor_ms = 1e3 * max(
-                moved / ceilings.bytes_per_second, flops / ceilings.flops_per_second
-            )
-            peers = (
-                outcomes.get(Job(name, job.case, job.backward))
-                for name in CONTENDERS
-                if name != OURS
-            )
+            moved, flops = least_work(job.case, job.backward)
+            floor = max(moved / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
+            peers = (outcomes.get(replace(job, contender=name)) for name in PEERS)
             best = min((m.kernel_ms for m in peers if isinstance(m, Measurement)), default=None)
             row |= asdict(outcome) | {"error": max(outcome.errors.values())}
-            row |= {"bytes": moved, "flops": flops, "floor_ms": floor_ms}
-            row["ratio_to_floor"] = outcome.kernel_ms / floor_ms
+            row |= {"bytes": moved, "flops": flops, "floor_ms": 1e3 * floor}
+            row["ratio_to_floor"] = outcome.kernel_ms / row["floor_ms"]
             row["speedup_over_best_peer"] = None if best is None else best / outcome.kernel_ms
         rows.append(row)
     return rows

@@ -6,17 +6,11 @@ import sys
 import tempfile
 import time
 from functools import partial
-from typing import Any
 
 import torch
 
 from fastweight.bench.timing import host_us
-from fastweight.testing.accuracy import (
-    differentiable,
-    evaluate,
-    random_cotangents,
-    with_paired_states,
-)
+from fastweight.testing.accuracy import differentiable, random_cotangents, with_paired_states
 from fastweight.testing.records import records_of
 
 _IMPORT = "import time, torch; t = time.time(); import fastweight; print(time.time() - t)"
@@ -34,12 +28,12 @@ def report_startup(device: torch.device, model: str) -> None:
 
 def _measure(device: torch.device, model: str) -> None:
     wait = torch.get_device_module(device).synchronize
-    case: Any = records_of(model)[0].timed["cuda"][0].but(lengths=(512,))
+    case = records_of(model)[0].on_gpu[0].but(lengths=(512,))
     operator, arguments = case.operator, case.arguments(device)
     cotangents = random_cotangents(arguments)
     wait()
     start = time.perf_counter()
-    evaluate(operator, arguments, cotangents)
+    case.run(arguments, cotangents=cotangents)
     wait()
     print(f"cold first forward and backward: {time.perf_counter() - start:.1f} s")
     if device.type == "cpu":

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastweight.ops import gsa, rwkv6
+from fastweight.ops import diagonal
 from fastweight.ops.diagonal_arguments import StatePair
 from fastweight.runtime.checks import check_tensor, fail
 
@@ -39,7 +39,9 @@ def chunk_gsa(
     """`fastweight.chunk_gsa`. `offsets` is its `cu_seqlens`, and needs `head_first=False`."""
     options: dict[str, Any] = {"checkpoint_level": checkpoint_level, "cu_seqlens": offsets}
     q, k, v, s, g = _time_first(head_first, ("offsets", offsets), q=q, k=k, v=v, s=s, g=g)
-    o, states = gsa.chunk_gsa(q, k, v, s, g, scale, initial_state, output_final_state, **options)
+    o, states = diagonal.chunk_gsa(
+        q, k, v, s, g, scale, initial_state, output_final_state, **options
+    )
     return o.transpose(1, 2).contiguous() if head_first else o, states
 
 
@@ -60,7 +62,7 @@ def fused_recurrent_rwkv6(
 ) -> tuple[Tensor, Tensor | None]:
     """`fastweight.fused_recurrent_rwkv6`. `cu_seqlens` needs `head_first=False`."""
     r, k, v, w = _time_first(head_first, ("cu_seqlens", cu_seqlens), r=r, k=k, v=v, w=w)
-    o, state = rwkv6.fused_recurrent_rwkv6(
+    o, state = diagonal.fused_recurrent_rwkv6(
         r, k, v, w, u, scale, initial_state, output_final_state, reverse, cu_seqlens
     )
     return o.transpose(1, 2).contiguous() if head_first else o, state

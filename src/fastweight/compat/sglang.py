@@ -8,9 +8,8 @@ from fastweight.compat._servers import check_softplus, gated_problem, packed_dec
 from fastweight.compat._states import CHUNK, chunk_states, keep_checkpoints
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
-from fastweight.engines.step.indices import check_indices, check_range
 from fastweight.engines.step.operator import RECURRENT, serve
-from fastweight.engines.step.request import Request
+from fastweight.engines.step.request import Request, check_indices, check_range
 from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
 from fastweight.ops.pool_arguments import check_per_sequence, check_pool, refuse_gradients
 from fastweight.ops.serving import checked_update

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastweight.distributed.chain import leaving_gradients
-from fastweight.distributed.passes import Passes
+from fastweight.distributed.passes import Backward, Passes
 from fastweight.distributed.shard import Shard
 from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.sharding import has_shards, on_local_shards
@@ -70,10 +70,11 @@ class _AcrossRanks(torch.autograd.Function):
             if shard.head is None:
                 d_entering = torch.zeros_like(entering)
             else:
-                d_entering = passes.d_entering(p, shard, starts, kept, d_out, d_finals, forced)
+                known = Backward(starts, kept, d_out, d_finals, forced)
+                d_entering = passes.d_entering(p, shard, known)
             d_leaving = leaving_gradients(transitions, d_entering, shard.group)
         d_states = passes.parted(p, d_leaving.where(shard.leaves, d_finals))
-        for_engine = kept if passes.engine.keeps else ()
+        for_engine = kept if passes.engine.kept else ()
         d = passes.engine.gradients(
             passes.starting(p, starts), d_out, *d_states, *for_engine, forced
         )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastweight.distributed.chain import entering_states
-from fastweight.distributed.passes import Forward, Passes
+from fastweight.distributed.passes import Backward, Forward, Passes
 from fastweight.distributed.shard import Shard
 from fastweight.engines.delta import operator as delta
 from fastweight.engines.diagonal import operator as diagonal
@@ -61,21 +61,12 @@ class _Linear(Passes):
         finals[head.sequences] += moves @ entering
         return Forward(out, finals, entering, transitions, (reach, moves))
 
-    def d_entering(
-        self,
-        p: Any,
-        shard: Shard,
-        starts: Tensor,
-        kept: Sequence[Tensor],
-        d_out: Tensor,
-        d_finals: Tensor,
-        forced: str | None,
-    ) -> Tensor:
-        (reach, moves), head = kept, shard.head
+    def d_entering(self, p: Any, shard: Shard, saved: Backward) -> Tensor:
+        (reach, moves), head = saved.kept, shard.head
         assert head is not None
-        d = shard.by_row(moves.mT @ d_finals[head.sequences], shard.enters[head.sequences])
+        d = shard.by_row(moves.mT @ saved.d_finals[head.sequences], shard.enters[head.sequences])
         for row in range(d.shape[0]):
-            by_head = d_out[row, head.tokens].transpose(0, 1)
+            by_head = saved.d_out[row, head.tokens].transpose(0, 1)
             d[row] += _wide_product(reach[row].permute(1, 2, 0), by_head, d.dtype)
         return d
 

@@ -8,9 +8,9 @@ from fastweight.distributed.differentiation import across_ranks
 from fastweight.distributed.linear import DELTA, DIAGONAL
 from fastweight.distributed.shard import Group, Shard
 from fastweight.distributed.slots import SLOTS
-from fastweight.ops import delta_arguments, diagonal_arguments
+from fastweight.ops import delta_arguments
 from fastweight.ops.delta_arguments import Raw
-from fastweight.ops.diagonal_arguments import Options, StatePair
+from fastweight.ops.diagonal_arguments import Options, StatePair, checked_problem, checked_slots
 from fastweight.runtime.checks import fail
 
 
@@ -61,8 +61,8 @@ def chunk_gla(
     state_v_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`fastweight.chunk_gla` on this rank's tokens. See `fastweight.distributed`."""
-    options = Options(cu_seqlens, scale, False, state_v_first, recurrent=False)
-    p = diagonal_arguments.checked_problem(("q", "g"), q, k, v, g, initial_state, options)
+    options = Options(cu_seqlens, scale, state_v_first)
+    p = checked_problem({"q": q, "k": k, "v": v, "g": g}, initial_state, options)
     return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
 
 
@@ -83,9 +83,8 @@ def chunk_rwkv6(
     state_v_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`fastweight.chunk_rwkv6` on this rank's tokens. See `fastweight.distributed`."""
-    options = Options(cu_seqlens, scale, False, state_v_first, recurrent=False)
-    p = diagonal_arguments.checked_problem(("r", "w"), r, k, v, w, initial_state, options)
-    p = diagonal_arguments.with_bonus(p, u)
+    options = Options(cu_seqlens, scale, state_v_first)
+    p = checked_problem({"r": r, "k": k, "v": v, "w": w, "u": u}, initial_state, options)
     return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
 
 
@@ -109,10 +108,8 @@ def chunk_gsa(
     """`fastweight.chunk_gsa` on this rank's tokens, without ABC. See `fastweight.distributed`."""
     if g is None:
         raise fail("g", "a gate, as an ABC sequence cannot be continued on another rank", None)
-    options = Options(cu_seqlens, scale, False, state_v_first, recurrent=False)
-    p = diagonal_arguments.checked_slot_problem(
-        q, k, v, s, g, initial_state, options, checkpoint_level
-    )
+    options = Options(cu_seqlens, scale, state_v_first)
+    p = checked_slots((q, k, v, s, g), initial_state, options, checkpoint_level)
     shard = Shard(p, group, lengths, cu_seqlens_cpu)
     o, keys, values = across_ranks(SLOTS, p, shard, output_final_state)
     return o, (keys, values)

@@ -18,6 +18,14 @@ class Forward(NamedTuple):
     kept: tuple[Tensor, ...]  # for `d_entering`. If the engine keeps anything, it is that
 
 
+class Backward(NamedTuple):
+    starts: Tensor  # here they include what enters
+    kept: Sequence[Tensor]
+    d_out: Tensor
+    d_finals: Tensor
+    forced: str | None
+
+
 class Passes(ABC):
     """Problems have their own offsets and key-first states. Only a state's rows decay or mix.
 
@@ -47,17 +55,8 @@ class Passes(ABC):
         """`starts` are the held sequences' initial states, and zero for one that enters."""
 
     @abstractmethod
-    def d_entering(
-        self,
-        p: Any,
-        shard: Shard,
-        starts: Tensor,
-        kept: Sequence[Tensor],
-        d_out: Tensor,
-        d_finals: Tensor,
-        forced: str | None,
-    ) -> Tensor:
+    def d_entering(self, p: Any, shard: Shard, saved: Backward) -> Tensor:
         """The gradient of the entering states through this rank's outputs and final states alone.
 
-        It is called only if the shard has a head, and here `starts` include what enters.
+        It is called only if the shard has a head.
         """

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastweight.distributed.chain import entering_states
-from fastweight.distributed.passes import Forward, Passes
+from fastweight.distributed.passes import Backward, Forward, Passes
 from fastweight.distributed.shard import Part, Shard
 from fastweight.engines.diagonal import operator
 from fastweight.runtime.buffer import forced_backend
@@ -46,22 +46,12 @@ class _Slots(Passes):
         out, keys, values, *kept = self.engine.forward_op(p, True, forced_backend(p.v))
         return Forward(out, self.joined((keys, values)), entering, transitions, (*kept,))
 
-    def d_entering(
-        self,
-        p: Any,
-        shard: Shard,
-        starts: Tensor,
-        kept: Sequence[Tensor],
-        d_out: Tensor,
-        d_finals: Tensor,
-        forced: str | None,
-    ) -> Tensor:
-        (weights, *unread), head = kept, shard.head
+    def d_entering(self, p: Any, shard: Shard, saved: Backward) -> Tensor:
+        (weights, *unread), head = saved.kept, shard.head
         assert head is not None
-        cotangents = d_out[:, head.tokens], *self.parted(p, d_finals[head.sequences])
-        d = self.engine.gradients(
-            self._part(p, head, starts), *cotangents, weights[:, head.tokens], *unread, forced
-        )
+        cotangents = saved.d_out[:, head.tokens], *self.parted(p, saved.d_finals[head.sequences])
+        part, kept = self._part(p, head, saved.starts), (weights[:, head.tokens], *unread)
+        d = self.engine.gradients(part, *cotangents, *kept, saved.forced)
         d_starts = self.joined((d.initial_keys, d.initial_values))
         return shard.by_row(d_starts, shard.enters[head.sequences])
 

@@ -9,11 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from fastweight.integrations.patch import Function, Patch
-from fastweight.ops.gated_delta import chunk_gated_delta_rule
-from fastweight.ops.gla import chunk_gla, fused_recurrent_gla
-from fastweight.ops.gsa import chunk_gsa, fused_recurrent_gsa
-from fastweight.ops.recurrent import fused_recurrent_gated_delta_rule
-from fastweight.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
+from fastweight.ops.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fastweight.ops.diagonal import (
+    chunk_gla,
+    chunk_gsa,
+    chunk_rwkv6,
+    fused_recurrent_gla,
+    fused_recurrent_gsa,
+    fused_recurrent_rwkv6,
+)
 
 # By module of `fla.layers`. fla's functions have the same names.
 _OPERATORS: dict[str, tuple[Function, ...]] = {

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fastweight.integrations.patch import Function, Patch
-from fastweight.ops.gated_delta import chunk_gated_delta_rule
-from fastweight.ops.recurrent import fused_recurrent_gated_delta_rule
+from fastweight.ops.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fastweight.runtime.checks import fail
 
 _CHUNKED, _RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"

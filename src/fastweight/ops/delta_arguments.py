@@ -5,9 +5,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
-from fastweight.runtime.autocast import autocast_operands
 from fastweight.runtime.buffer import is_tensor, wanted_invariance
-from fastweight.runtime.checks import check_packing, check_scale, check_tensor, fail
+from fastweight.runtime.checks import (
+    autocast_operands,
+    check_packing,
+    check_scale,
+    check_tensor,
+    fail,
+)
 from fastweight.runtime.constants import MAX_ROW_STRIDE, MAX_TOKENS
 
 
@@ -104,22 +109,10 @@ def checked_problem(
     if raw.allow_neg_eigval and not raw.use_beta_sigmoid_in_kernel:
         raise fail("allow_neg_eigval", "False unless use_beta_sigmoid_in_kernel=True", True)
 
-    p = Problem(
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        initial_state=initial_state,
-        A_log=raw.A_log,
-        dt_bias=raw.dt_bias,
-        cu_seqlens=options.cu_seqlens,
-        scale=options.scale,
-        normalize=bool(options.normalize),
-        beta_ceiling=(2 if raw.allow_neg_eigval else 1) if raw.use_beta_sigmoid_in_kernel else None,
-        state_v_first=bool(options.state_v_first),
-        batch_invariant=wanted_invariance(q),
-    )
+    tensors = q, k, v, g, beta, initial_state, raw.A_log, raw.dt_bias, options.cu_seqlens
+    ceiling = (2 if raw.allow_neg_eigval else 1) if raw.use_beta_sigmoid_in_kernel else None
+    normalize, v_first = bool(options.normalize), bool(options.state_v_first)
+    p = Problem(*tensors, options.scale, normalize, ceiling, v_first, wanted_invariance(q))
     if initial_state is not None:
         check_states("initial_state", initial_state, "N", (sequences,), p)
     return p

@@ -10,9 +10,14 @@ from torch import Tensor
 
 from fastweight.engines.diagonal.problem import Problem
 from fastweight.engines.diagonal.slots import SlotProblem
-from fastweight.runtime.autocast import autocast_operands
 from fastweight.runtime.buffer import is_tensor, wanted_invariance
-from fastweight.runtime.checks import check_packing, check_scale, check_tensor, fail
+from fastweight.runtime.checks import (
+    autocast_operands,
+    check_packing,
+    check_scale,
+    check_tensor,
+    fail,
+)
 from fastweight.runtime.constants import MAX_ROW_STRIDE, MAX_TOKENS
 
 StatePair = tuple[Tensor | None, Tensor | None]
@@ -23,9 +28,9 @@ class Options(NamedTuple):
 
     cu_seqlens: Tensor | None
     scale: float | None
-    reverse: bool
     state_v_first: bool
-    recurrent: bool
+    reverse: bool = False
+    recurrent: bool = False
 
 
 def _check_extent(name: str, x: Tensor, heads: int) -> None:
@@ -72,39 +77,21 @@ def _settings(q: Tensor, options: Options) -> tuple[Any, ...]:
     return options.cu_seqlens, options.scale, *flags, wanted_invariance(q)
 
 
-def checked_problem(
-    names: tuple[str, str],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    initial_state: Tensor | None,
-    options: Options,
-) -> Problem:
-    """`names` are those by which the caller knows q and g."""
-    q, k, v = _operands(names[0], q, k, v, grouped=False)
-    check_tensor(names[1], g, "B, T, H, K", k.shape, device=q.device)
-    assert g is not None
-    _check_state("initial_state", initial_state, "KV", k, v, options)
-    return Problem(q, k, v, g, initial_state, None, *_settings(q, options))
+def checked_problem(tensors: dict[str, Any], state: Tensor | None, options: Options) -> Problem:
+    """From q, k, v, g and any bonus, in that order and by the names that the caller knows."""
+    names, given = list(tensors), list(tensors.values())
+    q, k, v = _operands(names[0], given[0], given[1], given[2], grouped=False)
+    check_tensor(names[3], given[3], "B, T, H, K", k.shape, device=q.device)
+    _check_state("initial_state", state, "KV", k, v, options)
+    if "u" in tensors:
+        check_tensor("u", tensors["u"], "H, K", k.shape[2:], device=q.device)
+    return Problem(q, k, v, given[3], state, tensors.get("u"), *_settings(q, options))
 
 
-def with_bonus(p: Problem, u: Tensor) -> Problem:
-    check_tensor("u", u, "H, K", p.k.shape[2:], device=p.k.device)
-    fields: list[Any] = list(p)  # before 2.9, torch cannot compile `_replace`
-    return Problem(p.q, p.k, p.v, p.g, p.initial_state, u, *fields[6:])
-
-
-def checked_slot_problem(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    s: Tensor,
-    g: Tensor | None,
-    initial_state: StatePair | None,
-    options: Options,
-    checkpoint_level: int = 2,
+def checked_slots(
+    tokens: Any, initial_state: StatePair | None, options: Options, checkpoint_level: int = 2
 ) -> SlotProblem:
+    q, k, v, s, g = tokens
     q, k, v = _operands("q", q, k, v, grouped=True)
     check_tensor("s", s, "B, T, H, M", (*k.shape[:3], None), device=q.device)
     _check_extent("s", s, q.shape[2])

@@ -5,12 +5,12 @@ import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastweight.runtime.checks import checks_values
+from fastweight.runtime.checks import check_packed, checks_values
 from fastweight.runtime.compile import CompileError
 from fastweight.runtime.device import interpreting, target_of
 from fastweight.runtime.plan import Plan
@@ -92,34 +92,26 @@ def in_pytorch(job: Callable[..., Any], p: Any, *others: Any, like: Any) -> Any:
     return p[0].plan.compute(run, p, *others, like=like)
 
 
-class Engine:
-    """The back ends of some operators. Each is a module with a function for each *job*.
+class Engine(NamedTuple):
+    """The back ends of some operators. Each is a module with a function for each *job*."""
 
-    The PyTorch one takes a problem of tensors. Those with kernels, which are given by name, take a
-    plan and a problem of buffers, and may raise `Declined`. `check_values` gets the job's tensors
-    first, wherever values are checked.
-    """
+    torch: Any  # its jobs take a problem of tensors
+    kernels: dict[str, str]  # by name. Theirs take a plan and buffers, and may raise `Declined`
+    check_values: Callable[..., None] = check_packed  # it takes what a job does, and runs first
 
-    def __init__(self, check_values: Callable[..., None], torch: Any, **modules: str) -> None:
-        self._check_values, self._torch, self._modules = check_values, torch, modules
-
-    def serve(self, job: str, outputs: Callable[..., Any], p: Any, *arguments: Any) -> Any:
-        """Plan a job. The last argument may force a back end, and `outputs` takes the others."""
-        *others, forced = arguments
+    def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
+        """Plan a job on the first back end that takes it."""
         plan: Plan = p[0].plan
         if checks_values(p[0], plan.settings.check_variable):
-            plan.compute(self._check_values, p, *others)
+            plan.compute(self.check_values, p, *others)
         if getattr(p, "batch_invariant", False) is None and plan.settings.default_invariance():
             p = p._replace(batch_invariant=True)
         requested = forced or plan.settings.default_backend()
-        for backend in kernel_backends(requested, p[0]):
+        for backend in filter(self.kernels.__contains__, kernel_backends(requested, p[0])):
             try:
-                if backend in self._modules:
-                    if isinstance(module := _module(self._modules[backend]), CompileError):
-                        raise CompileError(*module.args)
-                    results = plan.attempt(getattr(module, job), p, *others)
-                    plan.backend = backend
-                    return results
+                if isinstance(module := _module(self.kernels[backend]), CompileError):
+                    raise CompileError(*module.args)
+                return plan.attempt(backend, getattr(module, job), p, *others)
             except Declined as reason:
                 if backend == "triton" and requested != "auto":  # "hopper" may hand a call on
                     raise ValueError(str(reason).format(requested)) from None
@@ -127,4 +119,4 @@ class Engine:
                 if requested != "auto":
                     raise
                 warn_once(backend, str(error))
-        return in_pytorch(getattr(self._torch, job), p, *others, like=outputs(p, *others))
+        return in_pytorch(getattr(self.torch, job), p, *others, like=outputs(p, *others))

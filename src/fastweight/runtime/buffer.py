@@ -1,8 +1,10 @@
 """What checks and back ends see in place of a tensor while a call is planned."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -23,6 +25,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(strides[::-1])
 
 
+@dataclass(eq=False)
 class Buffer:
     """A tensor's metadata, with those of its methods that can be put in a plan.
 
@@ -30,24 +33,19 @@ class Buffer:
     number `index` stands behind it. A view lies `offset` bytes into that, and `take` makes it.
     """
 
-    __slots__ = "address", "device", "dtype", "index", "plan", "requires_grad", "shape", "strides"
-    offset = 0
+    plan: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    address: int = 0  # its remainder by `ALIGNMENT`, which is all that is known
+    requires_grad: bool = False
+    offset: int = 0
     take: Callable[[Tensor], Tensor] | None = None
 
-    def __init__(
-        self,
-        plan: Any,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        address: int = 0,
-        requires_grad: bool = False,
-    ) -> None:
-        self.plan, self.shape, self.strides, self.dtype = plan, shape, strides, dtype
-        self.device, self.address, self.requires_grad = device, address, requires_grad
-        self.index = len(plan.buffers)
-        plan.buffers.append(self)
+    def __post_init__(self) -> None:
+        self.index = len(self.plan.buffers)
+        self.plan.buffers.append(self)
 
     @property
     def ndim(self) -> int:
@@ -60,7 +58,6 @@ class Buffer:
         return self.strides
 
     def data_ptr(self) -> int:
-        """Only its remainder by `ALIGNMENT` is known."""
         return self.address
 
     def numel(self) -> int:
@@ -95,7 +92,15 @@ class Buffer:
         part = take(whole)
         if part.untyped_storage() is not whole.untyped_storage():
             return self.plan.compute(take, self, like=self.new_empty(part.shape))
-        return View(self, part, take)
+        view, skipped, outer = (
+            copy.copy(self),
+            int(part.storage_offset()) * part.itemsize,
+            self.take,
+        )
+        view.shape, view.strides, view.dtype = part.shape, part.stride(), part.dtype
+        view.offset, view.address = self.offset + skipped, (self.address + skipped) % ALIGNMENT
+        view.take = take if outer is None else lambda x: take(outer(x))
+        return view
 
     def __getitem__(self, index: Any) -> "Buffer":
         return self._viewed(lambda x: x[index])
@@ -108,16 +113,6 @@ class Buffer:
 
     def view(self, dtype: torch.dtype) -> "Buffer":
         return self._viewed(lambda x: x.view(dtype))
-
-
-class View(Buffer):
-    def __init__(self, whole: Buffer, part: Tensor, take: Callable[[Tensor], Tensor]) -> None:
-        self.plan, self.device, self.index = whole.plan, whole.device, whole.index
-        self.shape, self.strides, self.dtype = part.shape, part.stride(), part.dtype
-        skipped, outer = int(part.storage_offset()) * part.itemsize, whole.take
-        self.offset, self.address = whole.offset + skipped, (whole.address + skipped) % ALIGNMENT
-        self.take = take if outer is None else lambda x: take(outer(x))
-        self.requires_grad = whole.requires_grad
 
 
 def is_tensor(x: object) -> TypeGuard[Tensor]:
@@ -134,7 +129,7 @@ def computed(function: Callable[..., T], x: Any, *others: Any, like: Any = None)
     return first.plan.compute(function, x, *others, like=like() if like else x.new_empty(x.shape))
 
 
-def nothing() -> None:
+def nothing(*_: Any) -> None:
     """The `like` of a function that only writes to its arguments."""
 
 

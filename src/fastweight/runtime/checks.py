@@ -1,4 +1,4 @@
-"""Argument checks. Each error names the argument, what was expected and what came."""
+"""Taking arguments: autocast, and checks whose errors say what was expected and what came."""
 
 import os
 from numbers import Real
@@ -107,3 +107,12 @@ def check_offsets(cu_seqlens: Tensor | None, tokens: int, spare_tokens: bool = F
         if offsets[n] < offsets[n - 1]:
             got = f"{offsets[n]} after {offsets[n - 1]} at index {n}"
             raise fail("cu_seqlens", "offsets that never decrease", got)
+
+
+def autocast_operands(*operands: Tensor) -> tuple[Tensor, ...]:
+    """Cast as autocast would for a matmul, which leaves fp64 alone. The first must be a tensor."""
+    kind = operands[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return operands
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(x.to(dtype) if is_tensor(x) and x.dtype in FLOATS[:3] else x for x in operands)

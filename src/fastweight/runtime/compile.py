@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastweight.runtime import unstable
-from fastweight.runtime.buffer import Buffer, View, buffers_in, with_tensors
+from fastweight.runtime.buffer import Buffer, buffers_in, with_tensors
 from fastweight.runtime.device import interpreting
 from fastweight.runtime.miscompiles import miscompiled_wgmmas
 
@@ -73,7 +73,7 @@ def _specialisation(arguments: Arguments, used: list[Buffer]) -> tuple[Hashable,
     for x in values:  # which grows
         if (kind := type(x)) is int:
             continue
-        if kind is Buffer or kind is View:
+        if kind is Buffer:
             used.append(x)
             seen += x.dtype, not x.address
         elif isinstance(x, tuple):
@@ -110,11 +110,9 @@ class Kernel:
         self.compiled: Any = None
         self.failure: CompileError | None = None
         self._launch: Callable[..., None] | None = None
+        optional = {"maxnreg": variant.registers, "launch_pdl": variant.starts_early}  # not on AMD
         self._options = {"num_warps": variant.warps, "enable_fp_fusion": True}
-        if variant.registers is not None:
-            self._options["maxnreg"] = variant.registers
-        if variant.starts_early:
-            self._options["launch_pdl"] = True
+        self._options |= {name: value for name, value in optional.items() if value}
         # Walking the arguments at every launch would take twice as long as this function.
         fields = (_with_addresses(example.get(name), f"named[{name!r}]") for name in self._names)
         self._addressed = eval(f"lambda named, tensors: ({', '.join(fields)},)")
@@ -123,10 +121,8 @@ class Kernel:
         return tuple(map(arguments.get, self._names))
 
     def build(self) -> Any:
-        constants = _constants(self.variant.config)
-        return self.function.warmup(
-            *self._in_order(self._example), constants, grid=(1,), **self._options
-        )
+        arguments = *self._in_order(self._example), _constants(self.variant.config)
+        return self.function.warmup(*arguments, grid=(1,), **self._options)
 
     def load(self) -> None:
         """Put it on the GPU, which must be current. Raises CompileError if it is of no use."""

@@ -6,6 +6,7 @@ The forward pass saves its inputs and what it asks to keep. The backward pass re
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from fastweight.runtime import unstable
 from fastweight.runtime.backends import Engine
-from fastweight.runtime.buffer import Buffer, forced_backend
-from fastweight.runtime.op import Op
+from fastweight.runtime.buffer import Buffer, forced_backend, nothing
+from fastweight.runtime.op import LIBRARY, Op
 from fastweight.runtime.plan import look_up, replay_by_name
 from fastweight.runtime.sharding import has_shards, on_local_shards
 
@@ -33,83 +34,65 @@ def _function(name: str, **methods: Any) -> Any:
     return function.apply
 
 
-def _filled(p: Any, results: Results) -> tuple[Tensor, ...]:
-    """An operator cannot return None."""
-    return tuple([p[0].new_empty((0,)) if x is None else x for x in results])
+def _transformable(op: Op, save: Callable[..., None], backward: Callable[..., Any]) -> Any:
+    """`torch.func` takes only functions that save in a method of their own, which is slower."""
+
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(op(*op.split(inputs)))
+
+    return _function(op.name, forward=forward, setup_context=save, backward=backward)
 
 
-def _present(p: Any, gradients: Results) -> tuple[Tensor, ...]:
-    return tuple([x for x in gradients if x is not None])
-
-
+@dataclass(eq=False)
 class Differentiable:
     """The operators `name` and `name_backward`.
 
-    A problem has `empty_results(want_final_state)` and the forward pass's `flops`. `gradients` is a
-    named tuple for its first fields. `states` and `kept` name the results after the output.
-
-    The engine's `jobs` are `forward(problem, want_final_state)` and
-    `backward(problem, d_out, *d_states, *kept)`. `serve_backward` may plan the second instead.
+    A problem has `empty_results(want_final_state)`, and the forward pass's `flops`. The engine's
+    jobs are `forward(problem, want_final_state)` and `backward(problem, d_out, *d_states, *kept)`.
     """
 
-    def __init__(
-        self,
-        name: str,
-        problem: Any,
-        gradients: Any,
-        engine: Engine,
-        *,
-        jobs: tuple[str, str] = ("forward", "backward"),
-        states: tuple[str, ...] = ("final_state",),
-        kept: tuple[str, ...] = (),
-        serve_backward: Callable[..., Any] | None = None,
-    ) -> None:
-        self._problem, self._gradients = problem, gradients
-        self._tensors = sum(x in (Tensor, Tensor | None) for x in problem.__annotations__.values())
-        self.differentiable = len(gradients._fields)
-        self._returned, self.keeps = 1 + len(states), bool(kept)
-        self.forward_op = Op(
-            name,
-            problem,
-            {"output_final_state": bool},
-            serve=functools.partial(engine.serve, jobs[0], problem.empty_results),
-            outputs=problem.empty_results,
+    name: str
+    problem: Any
+    gradient_fields: Any  # a named tuple for the problem's first fields
+    engine: Engine
+    prefix: str = ""  # of the jobs' names
+    states: tuple[str, ...] = ("final_state",)  # the results after the output
+    kept: tuple[str, ...] = ()  # and after those
+
+    def __post_init__(self) -> None:
+        kinds, self._returned = self.problem.__annotations__.values(), 1 + len(self.states)
+        self._tensors = sum(kind in (Tensor, Tensor | None) for kind in kinds)
+        self.differentiable = len(self.gradient_fields._fields)
+        op = functools.partial(Op, problem=self.problem, engine=self.engine)
+        self.forward_op = op(
+            self.name,
+            others={"output_final_state": bool},
+            job=f"{self.prefix}forward",
             flops=lambda p, _: p.flops,
-            returns=f"({', '.join(['Tensor'] * (self._returned + len(kept)))})",
-            pack=_filled,
+            outputs=self.problem.empty_results,
+            returns=f"({', '.join(['Tensor'] * (self._returned + len(self.kept)))})",
         )
-        cotangents = {"d_out": Tensor} | {f"d_{state}": Tensor | None for state in states}
-        self.backward_op = Op(
-            f"{name}_backward",
-            problem,
-            cotangents | dict.fromkeys(kept, Tensor),
-            serve=serve_backward or functools.partial(engine.serve, jobs[1], self.empty_gradients),
-            outputs=self.empty_gradients,
+        cotangents = {"d_out": Tensor} | {f"d_{state}": Tensor | None for state in self.states}
+        self.backward_op = op(
+            f"{self.name}_backward",
+            others=cotangents | dict.fromkeys(self.kept, Tensor),
+            job=f"{self.prefix}backward",
             flops=lambda p, *_: 2 * p.flops,
+            outputs=self.empty_gradients,
             returns="Tensor[]",
-            pack=_present,
         )
-        self.forward_op.register_autograd(self._differentiate, self._save)
-        self.backward_op.register_autograd(_refuse_gradient)
+        register = functools.partial(torch.library.register_autograd, lib=LIBRARY)
+        register(self.forward_op.operator, self._differentiate, setup_context=self._save)
+        register(self.backward_op.operator, _refuse_gradient)
         # The dispatcher would double the host's time for a call.
-        self._train = _function(name, forward=self._run_and_save, backward=self._differentiate)
-        # `torch.func` takes only functions that save in a method of their own, which is slower.
-        self._transformable = _function(
-            name,
-            forward=lambda *inputs: self.forward_op.dispatch(*inputs),
-            setup_context=self._save,
-            backward=functools.partial(self._differentiate, transformable=True),
-        )
-        self._transformable_backward = _function(
-            f"{name}_backward",
-            forward=lambda *inputs: tuple(self.backward_op.dispatch(*inputs)),
-            setup_context=lambda *_: None,
-            backward=_refuse_gradient,
-        )
+        self._train = _function(self.name, forward=self._run_and_save, backward=self._differentiate)
+        backward = _transformable(self.backward_op, nothing, _refuse_gradient)
+        differentiate = functools.partial(self._differentiate, run=backward)
+        self._transformed = _transformable(self.forward_op, self._save, differentiate)
 
     def empty_gradients(self, p: Any, *_: Any) -> Any:
         inputs = p[: self.differentiable]
-        return self._gradients(*[None if x is None else x.new_empty(x.shape) for x in inputs])
+        return self.gradient_fields(*[None if x is None else x.new_empty(x.shape) for x in inputs])
 
     def forward(self, p: Any, want_final_state: bool) -> Any:
         """The output and each final state, differentiable."""
@@ -124,19 +107,18 @@ class Differentiable:
         elif has_shards(p):
             return on_local_shards(lambda local: self.forward(local, want_final_state), p)
         elif not torch.compiler.is_compiling() and unstable.in_func_transform():
-            results = self._transformable(*p, *options)
+            results = self._transformed(*p, *options)
         else:
             results = self.forward_op(p, *options)
         if want_final_state:
             return results[: self._returned]
         return results[0], *[None] * (self._returned - 1)
 
-    def gradients(self, p: Any, *arguments: Any, transformable: bool = False) -> Any:
-        """The backward operator on tensors, with named results."""
-        run = self._transformable_backward if transformable else self.backward_op.dispatch
-        present = iter(run(*p, *arguments))
+    def gradients(self, p: Any, *arguments: Any, run: Any = None) -> Any:
+        """The backward operator on tensors, or `run` in its stead, with named results."""
+        present = iter(run(*p, *arguments) if run else self.backward_op(p, *arguments))
         inputs = p[: self.differentiable]
-        return self._gradients._make(None if x is None else next(present) for x in inputs)
+        return self.gradient_fields._make(None if x is None else next(present) for x in inputs)
 
     def _record_training(self, *inputs: Any) -> tuple[Tensor, ...]:
         """The backward pass is compiled beside the forward pass, which shortens a cold start."""
@@ -144,12 +126,12 @@ class Differentiable:
 
         def anticipate() -> None:
             results = p.empty_results(want_final_state)
-            cotangents, kept = results[: self._returned], _filled(p, results[self._returned :])
+            kept = self.forward_op.packed(p[0], results[self._returned :])
             with contextlib.suppress(ValueError, RuntimeError):  # they are the backward pass's
-                self.backward_op.serve(p, *cotangents, *kept, forced)
+                self.backward_op.serve(p, *results[: self._returned], *kept, forced)
 
         p[0].plan.anticipate = anticipate
-        return _filled(p, self.forward_op(p, want_final_state, forced))
+        return self.forward_op.packed(p[0], self.forward_op(p, want_final_state, forced))
 
     def _run_and_save(self, ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         outputs = replay_by_name(*look_up(self._record_training, inputs, {}))
@@ -163,13 +145,11 @@ class Differentiable:
         *ctx.options, ctx.has_final_state, ctx.forced = inputs[self._tensors :]
         ctx.set_materialize_grads(False)
 
-    def _differentiate(
-        self, ctx: Any, d_out: Tensor | None, *d_rest: Any, transformable: bool = False
-    ) -> tuple[Any, ...]:
+    def _differentiate(self, ctx: Any, d_out: Any, *d_rest: Any, run: Any = None) -> Results:
         saved = ctx.saved_tensors
-        p = self._problem(*saved[: self._tensors], *ctx.options)
+        p = self.problem(*saved[: self._tensors], *ctx.options)
         d_out = p.empty_results(False)[0].zero_() if d_out is None else d_out
         d_states = [d if ctx.has_final_state else None for d in d_rest[: self._returned - 1]]
-        later = d_out, *d_states, *saved[self._tensors :], ctx.forced
-        gradients = self.gradients(p, *later, transformable=transformable)
+        kept = saved[self._tensors :]
+        gradients = self.gradients(p, d_out, *d_states, *kept, ctx.forced, run=run)
         return (*gradients, *[None] * (len(p) + 2 - len(gradients)))

@@ -1,104 +1,99 @@
-"""An operator of `torch.library`, whose schema, fake and implementation follow from a few facts."""
+"""An operator of `torch.library`, whose schema, fake and fallback follow from a few facts."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastweight.runtime import unstable
-from fastweight.runtime.buffer import Buffer
+from fastweight.runtime.backends import Engine
+from fastweight.runtime.buffer import Buffer, nothing
 from fastweight.runtime.plan import look_up
 
 Size = int | torch.SymInt  # the type of a field that may be a dynamic size
 
-_LIBRARY = torch.library.Library("fastweight", "FRAGMENT")
+LIBRARY = torch.library.Library("fastweight", "FRAGMENT")
 _TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (Tensor, bool, int, float, str)}
 _TYPES |= {kind | None: f"{name}?" for kind, name in (_TYPES | {Size: "SymInt"}).items()}
 _TYPES[torch.dtype] = "ScalarType"
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
+@dataclass(eq=False)
 class Op:
-    """`torch.ops.fastweight.<name>`, which takes a problem's fields, `others` and a back end.
+    """`torch.ops.fastweight.<name>`. It takes a problem's fields, `others` and any forced back end.
 
-    A problem is a named tuple of checked tensors and then options. The first is a tensor, and
-    `others` has the names and types of more arguments. The functions take a problem and those:
-
-    - `serve` also takes any forced back end, and plans the call on buffers.
-    - `outputs` makes empty results: a tensor, or a tuple with None for absent ones.
-    - `flops` counts the arithmetic of the token loop.
-
-    `pack` turns results into what the schema says that it `returns`.
+    A problem is a named tuple of checked tensors and then options, and its first is never None.
+    The engine's `job`, `outputs` and `flops` take one, and then the others.
     """
 
-    def __init__(
-        self,
-        name: str,
-        problem: Any,
-        others: dict[str, Any],
-        *,
-        serve: Callable[..., Any],
-        flops: Callable[..., int],
-        outputs: Callable[..., Any] = lambda *_: None,
-        returns: str = "()",
-        pack: Callable[[Any, Any], Any] = lambda p, results: results,
-        mutates: tuple[str, ...] = (),
-    ) -> None:
-        self.name, self._serve, self._problem = f"fastweight::{name}", serve, problem
-        self._fields = len(problem._fields)
-        kinds = {**problem.__annotations__, **others, "backend": str | None}
-        self._written = [list(kinds).index(field) for field in mutates]
+    name: str
+    problem: Any
+    others: dict[str, Any]  # their types
+    engine: Engine
+    job: str
+    flops: Callable[..., int]  # the arithmetic of the token loop
+    outputs: Callable[..., Any] = nothing  # empty results, with None for absent ones
+    returns: str = "()"  # a tuple has empty tensors for absent results, and a list omits them
+    mutates: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        kinds = {**self.problem.__annotations__, **self.others, "backend": str | None}
         types = {field: _TYPES[kind] for field, kind in kinds.items()}
-        for letter, field in zip("abcdefgh", mutates, strict=False):
+        self._written = [list(kinds).index(field) for field in self.mutates]
+        for letter, field in zip("abcdefgh", self.mutates, strict=False):
             types[field] = types[field].replace("Tensor", f"Tensor({letter}!)")
-        schema = f"{name}({', '.join(f'{kind} {field}' for field, kind in types.items())})"
-
-        def record(*arguments: Any) -> Any:
-            p, *rest = self.split(arguments)
-            return pack(p, self.serve(p, *rest))
-
-        def run(*arguments: Any) -> Any:
-            replay, tensors = look_up(record, arguments, {}, subclasses=True)
-            results = replay(tensors)
-            return list(results) if returns == "Tensor[]" else results
-
-        def fake(*arguments: Any) -> Any:
-            p, *rest = self.split(arguments[:-1])
-            results = pack(p, outputs(p, *rest))
-            return list(results) if returns == "Tensor[]" else results
-
+        schema = f"({', '.join(f'{kind} {field}' for field, kind in types.items())})"
         # `torch.library.custom_op` would do, but it spends seconds on importing the compiler.
-        _LIBRARY.define(f"{schema} -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.name, fake, lib=_LIBRARY)
-        packet = getattr(torch.ops.fastweight, name)
+        LIBRARY.define(
+            f"{self.name}{schema} -> {self.returns}", tags=(torch.Tag.pt2_compliant_tag,)
+        )
+        LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
+        packet = getattr(torch.ops.fastweight, self.name)
         self.operator = packet.default
-        _FLOP_FORMULAS[packet] = lambda *arguments, **_: flops(*self.split(arguments[:-1]))
+        torch.library.register_fake(self.operator, self._fake, lib=LIBRARY)
+        _FLOP_FORMULAS[packet] = lambda *arguments, **_: self.flops(*self.split(arguments[:-1]))
         unstable.share_flop_formulas(_FLOP_FORMULAS)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The operator's arguments, with the problem's fields joined."""
-        return self._problem(*arguments[: self._fields]), *arguments[self._fields :]
+        count = len(self.problem._fields)
+        return self.problem(*arguments[:count]), *arguments[count:]
+
+    def packed(self, first: Any, results: Any) -> Any:
+        """As the schema has them: an operator cannot return None."""
+        if not isinstance(results, tuple):
+            return results
+        if self.returns == "Tensor[]":
+            return [x for x in results if x is not None]
+        return tuple([first.new_empty((0,)) if x is None else x for x in results])
+
+    def _fake(self, *arguments: Any) -> Any:
+        return self.packed(arguments[0], self.outputs(*self.split(arguments[:-1])))
+
+    def _record(self, *arguments: Any) -> Any:
+        return self.serve(*self.split(arguments))
+
+    def _run(self, *arguments: Any) -> Any:
+        replay, tensors = look_up(self._record, arguments, {}, subclasses=True)
+        return self.packed(arguments[0], replay(tensors))
 
     def serve(self, p: Any, *arguments: Any) -> Any:
-        results = self._serve(p, *arguments)
+        """Put a call on buffers in their plan."""
+        results = self.engine.serve(
+            self.job, self.outputs, p, *arguments[:-1], forced=arguments[-1]
+        )
         if self._written:
             p[0].plan.note_writes([(*p, *arguments)[index] for index in self._written])
         return results
 
-    def register_autograd(self, backward: Callable[..., Any], save: Any = None) -> None:
-        torch.library.register_autograd(self.name, backward, setup_context=save, lib=_LIBRARY)
-
-    def dispatch(self, *arguments: Any) -> Any:
-        """Call the operator itself."""
-        if not torch.compiler.is_compiling():
-            unstable.share_flop_formulas(_FLOP_FORMULAS)
-        return self.operator(*arguments)
-
     def __call__(self, p: Any, *arguments: Any) -> Any:
         """Buffers go into their plan, and tensors through the dispatcher."""
-        if not isinstance(p[0], Buffer):
-            return self.dispatch(*p, *arguments)
-        p[0].plan.name = self.name
-        return self.serve(p, *arguments)
+        if isinstance(p[0], Buffer):
+            p[0].plan.name = f"fastweight::{self.name}"
+            return self.serve(p, *arguments)
+        if not torch.compiler.is_compiling():
+            unstable.share_flop_formulas(_FLOP_FORMULAS)
+        return self.operator(*p, *arguments)

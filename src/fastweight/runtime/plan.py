@@ -6,6 +6,8 @@ pass or raise, and its operators record what is to be done. Later calls only rep
 
 import functools
 import inspect
+import operator
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -26,21 +28,13 @@ _SCALARS = (bool, int, float, str, torch.dtype)
 _accompanied: set[tuple[Kernel, ...]] = set()  # launched together, and their spares are built
 
 
-def _merged(own: Arguments, shared: tuple[Arguments, ...]) -> Arguments:
-    for arguments in shared:
-        own |= arguments
-    return own
-
-
 def _call(function: Any, arguments: Any, results: Any, tensors: list[Any]) -> None:
     values = function(*with_tensors(arguments, tensors))
-    if results is not None:
-        pairs = (
-            zip(results, values, strict=True) if isinstance(results, tuple) else [(results, values)]
-        )
-        for buffer, value in pairs:
-            if buffer is not None:
-                tensors[buffer.index] = value.contiguous()
+    if not isinstance(results, tuple):
+        results, values = (results,), (values,)
+    for buffer, value in zip(results, values, strict=True):
+        if buffer is not None:
+            tensors[buffer.index] = value.contiguous()
 
 
 class Plan:
@@ -56,28 +50,22 @@ class Plan:
         self.anticipate: Callable[[], None] | None = None  # records a call that is likely to follow
         self.actions: list[tuple[Action, list[Buffer], list[Buffer]]] = []  # and used, and made
         self.kernels: list[Kernel] = []
-        self.spares: list[tuple[Any, Variant, Arguments, tuple[Arguments, ...]]] = []
+        self.spares: list[tuple[Any, Variant, tuple[Arguments, ...]]] = []
 
-    def launch(
-        self,
-        function: Any,
-        variant: Variant,
-        grid: Grid,
-        *shared: Arguments,
-        when: bool = True,
-        **own: Any,
-    ) -> None:
-        """Arguments go by name, and omitted ones are None. Without `when` or programs, it is only
-        compiled. So a layer's first call compiles all that other lengths and batches will need.
+    def launch(self, function: Any, variant: Variant, grid: Grid, *shared: Any, **own: Any) -> None:
+        """Arguments go by name, in dictionaries or as keywords, and omitted ones are None.
+
+        With `when=False` or an empty grid the kernel is only compiled, as a *spare*. So a layer's
+        first call compiles all that other lengths and batch sizes will need.
         """
-        if when and grid[0] and grid[1] and not self.skips:
+        if own.pop("when", True) and grid[0] and grid[1] and not self.skips:
             used: list[Buffer] = []
-            arguments = _merged(own, shared)
+            arguments = functools.reduce(operator.ior, shared, own)
             kernel = kernel_for(function, variant, self.buffers[0].device, arguments, used)
             self.actions.append((functools.partial(kernel.start, grid, arguments), used, []))
             self.kernels.append(kernel)
         else:
-            self.spares.append((function, variant, own, shared))
+            self.spares.append((function, variant, (own, *shared)))
 
     def compute(self, function: Callable[..., Any], *arguments: Any, like: Any = None) -> Any:
         """Call a PyTorch function. Its results take the place of the empty buffers `like`."""
@@ -107,13 +95,14 @@ class Plan:
         finally:
             self.skips = skipped
 
-    def attempt(self, job: Callable[..., Any], *arguments: Any) -> Any:
+    def attempt(self, backend: str, job: Callable[..., Any], *arguments: Any) -> Any:
         """Record a back end's `job` and compile it. If either raises, the plan is as it was."""
         before = len(self.actions)
         try:
             results = job(self, *arguments)
             if not self.skips:
                 self._compile()
+                self.backend = backend
             return results
         except Exception:
             del self.actions[before:]
@@ -129,8 +118,7 @@ class Plan:
             self.record(self.anticipate, when=False)
         device = self.buffers[0].device
         spares = [
-            kernel_for(f, variant, device, _merged(own, shared), [])
-            for f, variant, own, shared in self.spares
+            kernel_for(f, x, device, dict(ChainMap(*named)), []) for f, x, named in self.spares
         ]
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             compile_kernels([*kernels, *spares])
@@ -203,18 +191,11 @@ def _key(values: Iterable[Any], tensors: list[Any], subclasses: bool) -> tuple[A
     return tuple(key)
 
 
-def _arguments(key: tuple[Any, ...], plan: Plan) -> list[Any]:
-    """The reverse of `_key`, with buffers for tensors."""
-    return [
-        None
-        if x is None
-        else Buffer(plan, *x)
-        if len(x) > 2
-        else x[1]
-        if x[0] in _SCALARS
-        else x[0](_arguments(x[1], plan))
-        for x in key
-    ]
+def _argument(key: Any, plan: Plan) -> Any:
+    """The reverse of `_key` for one value, with buffers for tensors."""
+    if key is None or len(key) > 2:
+        return key and Buffer(plan, *key)
+    return key[1] if key[0] in _SCALARS else key[0]([_argument(x, plan) for x in key[1]])
 
 
 @functools.lru_cache(maxsize=512)
@@ -223,7 +204,7 @@ def _replay_for(
 ) -> Replay:
     """The last values are those of `names`. `modes` are the thread's, which planning may read."""
     plan = Plan(Settings(*settings), overlapping)
-    values, plan.given = _arguments(key, plan), len(plan.buffers)
+    values, plan.given = [_argument(x, plan) for x in key], len(plan.buffers)
     if plan.buffers[0].device.type == "meta":
         raise TypeError
     positional = len(values) - len(names)

@@ -4,60 +4,50 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
+_VARIABLES = "FASTWEIGHT_BACKEND", "FASTWEIGHT_BATCH_INVARIANT", "FASTWEIGHT_CHECK"
+_lock = threading.Lock()
 
 
-class _Blocks:
-    """The open `with` blocks of a thread or of the process. `value` is the latest one's."""
+class _Setting(threading.local):
+    """A thread's own block wins. Autograd recomputes on threads that have none, and see others'.
 
-    def __init__(self) -> None:
-        self.values: dict[object, Any] = {}
-        self.value: Any = None
+    `own` and the `shared` blocks of all threads have their `values`, and the `latest` of those.
+    """
 
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.blocks = _Blocks()
-
-
-class _Setting:
-    """A thread's own block wins. Autograd recomputes on threads that have none, and see others'."""
-
-    def __init__(self) -> None:
-        self._thread, self._process, self._lock = _Thread(), _Blocks(), threading.Lock()
+    def __init__(self, shared: SimpleNamespace) -> None:
+        self.own, self.shared = SimpleNamespace(values={}, latest=None), shared
 
     def get(self) -> Any:
-        own = self._thread.blocks.value
-        return self._process.value if own is None else own
+        return self.shared.latest if self.own.latest is None else self.own.latest
 
     def block(self, value: Any) -> Iterator[None]:
         """Blocks may end in any order, and on any thread."""
-        own = self._thread.blocks
+        own, previous = self.own, self.own.latest
         if torch.compiler.is_compiling():  # it only becomes an argument in the graph
-            previous, own.value = own.value, value
-            try:
-                yield
-            finally:
-                own.value = previous
+            own.latest = value
+            yield
+            own.latest = previous
             return
-        with self._lock:
+        with _lock:
             token = object()
-            for blocks in own, self._process:
-                blocks.value = blocks.values[token] = value
+            for blocks in own, self.shared:
+                blocks.latest = blocks.values[token] = value
         try:
             yield
         finally:
-            with self._lock:
-                for blocks in own, self._process:
+            with _lock:
+                for blocks in own, self.shared:
                     del blocks.values[token]
-                    blocks.value = next(reversed(blocks.values.values()), None)
+                    blocks.latest = next(reversed(blocks.values.values()), None)
 
 
-BACKEND, INVARIANCE = _Setting(), _Setting()
+BACKEND, INVARIANCE = (_Setting(SimpleNamespace(values={}, latest=None)) for _ in range(2))
 
 
 def _known(name: str, source: str) -> str:
@@ -109,11 +99,4 @@ class Settings(NamedTuple):
 
 def current_settings() -> tuple[Any, ...]:
     """The fields of `Settings`."""
-    variable = os.environ.get
-    return (
-        BACKEND.get(),
-        INVARIANCE.get(),
-        variable("FASTWEIGHT_BACKEND"),
-        variable("FASTWEIGHT_BATCH_INVARIANT"),
-        variable("FASTWEIGHT_CHECK"),
-    )
+    return BACKEND.get(), INVARIANCE.get(), *map(os.environ.get, _VARIABLES)

@@ -43,7 +43,7 @@ def random_cotangents(arguments: Arguments) -> Results:
     v, offsets = arguments["v"], arguments.get("cu_seqlens")
     number = v.shape[0] if offsets is None else len(offsets) - 1
     heads = arguments["q" if "s" in arguments else "v"].shape[2]
-    randn = Noise(2**30, v.device)
+    randn = Noise(2**30, "meta" if v.is_meta else v.device)
     cotangents = {"o": randn(*v.shape[:2], heads, v.shape[3]).to(v.dtype)}
     states = (
         zip(FINAL_PAIR, ("ks", "sv"), strict=True) if "s" in arguments else [("final_state", "kv")]
@@ -131,8 +131,15 @@ class DifferentiableCase:
     def run(
         self, arguments: Arguments, wrap: Wrapper = lambda f: f, cotangents: Any = None
     ) -> Results:
-        """The results and every gradient."""
-        return evaluate(wrap(self.operator), arguments, cotangents or random_cotangents(arguments))
+        """The results and, unless `cotangents` is empty, every gradient."""
+        cotangents = random_cotangents(arguments) if cotangents is None else cotangents
+        return evaluate(wrap(self.operator), arguments, cotangents or None)
 
     def exact(self, arguments: Arguments) -> Results:
         return evaluate_exactly(arguments, random_cotangents(arguments), self.reference)
+
+    def compulsory_bytes(self, arguments: Arguments, backward: bool) -> int:
+        """Each pass reads its inputs once and writes its results once."""
+        inputs = sum(x.nbytes for x in differentiable(arguments).values())
+        outputs = sum(x.nbytes for x in _call(self.operator, arguments).values())
+        return 3 * inputs + 2 * outputs if backward else inputs + outputs

@@ -76,11 +76,17 @@ def _count_processes(device: torch.device) -> int:
     return min(os.cpu_count() or 1, room, _MOST_PROCESSES)
 
 
+def _layer(case: Any) -> Any:
+    """Cases that agree in this take the same kernels."""
+    both_forms = {"hard": False, "recurrent": False} if hasattr(case, "hard") else {}
+    return case.but(lengths=(), **both_forms)
+
+
 def _verdicts(cases: Sequence[Case], device: torch.device) -> Iterator[Verdict]:
     """Each layer compiles in a process of its own, as Triton's front end holds Python's lock."""
     layers = defaultdict(list)
     for case in cases:
-        layers[case.layer].append(case)
+        layers[_layer(case)].append(case)
     if (processes := min(_count_processes(device), len(layers))) < 2:
         yield from (_verdict(case, device) for case in cases)
         return
@@ -89,7 +95,7 @@ def _verdicts(cases: Sequence[Case], device: torch.device) -> Iterator[Verdict]:
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         work = {layer: pool.submit(_work, own, device, backend) for layer, own in layers.items()}
         for case in cases:
-            done, index = work[case.layer], layers[case.layer].index(case)
+            done, index = work[_layer(case)], layers[_layer(case)].index(case)
             verdict = None if done.exception() else done.result()[index]
             # A GPU may admit one process only, or lack the memory for all.
             yield _verdict(case, device) if verdict is None or verdict.passed is None else verdict

@@ -1,4 +1,4 @@
-"""Cases of the delta rules: seeded inputs, and the least work they take."""
+"""Cases of the delta rules, and their seeded inputs."""
 
 import functools
 from dataclasses import dataclass
@@ -30,15 +30,13 @@ class DeltaCase(DifferentiableCase):
     reference = staticmethod(reference.gated_delta_rule)
 
     @property
-    def function(self) -> str:
-        if self.channel_gate:
-            return "fused_recurrent_kda"
-        return ("fused_recurrent" if self.recurrent else "chunk") + "_gated_delta_rule"
+    def model(self) -> str:
+        return "kda" if self.channel_gate else "gdn"
 
     @property
-    def layer(self) -> "DeltaCase":
-        """Cases with the same layer take the same kernels."""
-        return self.but(lengths=())
+    def function(self) -> str:
+        form = "fused_recurrent" if self.recurrent or self.channel_gate else "chunk"
+        return f"{form}_{'kda' if self.channel_gate else 'gated_delta_rule'}"
 
     def __str__(self) -> str:
         words = [f"{self.key_heads}/{self.value_heads}", describe_lengths(self.lengths)]
@@ -87,18 +85,3 @@ class DeltaCase(DifferentiableCase):
             options["state_v_first"] = True
         q, k, v = (x.to(dtype) for x in (q, k, v))
         return {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": state, **options}
-
-    def compulsory_bytes(self, backward: bool) -> int:
-        """Each pass reads its inputs once and writes its results once."""
-        tokens, size = sum(self.lengths), DTYPES[self.dtype].itemsize
-        values = tokens * self.value_heads * self.value_dim * size
-        state = len(self.lengths) * self.value_heads * self.key_dim * self.value_dim * 4
-        gates = self.value_heads * 4 * (1 + (self.key_dim if self.channel_gate else 1))
-        keys_and_gates = tokens * (2 * self.key_heads * self.key_dim * size + gates)
-        inputs, outputs = keys_and_gates + values + state, values + state
-        return 3 * inputs + 2 * outputs if backward else inputs + outputs
-
-    def compulsory_flops(self, backward: bool) -> int:
-        """Three products with the state per token, and two more for the gradient of each."""
-        products = sum(self.lengths) * self.value_heads * (9 if backward else 3)
-        return 2 * products * self.key_dim * self.value_dim

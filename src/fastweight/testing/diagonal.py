@@ -1,4 +1,4 @@
-"""Cases of GLA, RWKV-6 and Gated Slot Attention: seeded inputs, and the least work they take."""
+"""Cases of GLA, RWKV-6 and Gated Slot Attention, and their seeded inputs."""
 
 import functools
 from dataclasses import dataclass
@@ -32,11 +32,6 @@ class DiagonalCase(DifferentiableCase):
     @property
     def function(self) -> str:
         return ("fused_recurrent_" if self.recurrent else "chunk_") + self.model
-
-    @property
-    def layer(self) -> "DiagonalCase":
-        """Cases with the same layer take the same kernels."""
-        return self.but(lengths=(), hard=False, recurrent=False)
 
     @property
     def reference(self) -> Operator:
@@ -94,21 +89,3 @@ class DiagonalCase(DifferentiableCase):
         if self.state_v_first:
             arguments["state_v_first"] = True
         return arguments | {"output_final_state": True}
-
-    @property
-    def _state_elements(self) -> int:
-        return self.heads * sum(rows * columns for rows, columns in self._states.values())
-
-    def compulsory_bytes(self, backward: bool) -> int:
-        """Each pass reads its inputs once and writes its results once."""
-        channel = sum(self.lengths) * self.heads * DTYPES[self.dtype].itemsize
-        gates = 2 * self.slots if self.model == "gsa" else self.key_dim
-        state = len(self.lengths) * self._state_elements * 4
-        inputs = channel * ((self.group + 1) * self.key_dim + self.value_dim + gates) + state
-        outputs = channel * self.group * self.value_dim + state
-        return 3 * inputs + 2 * outputs if backward else inputs + outputs
-
-    def compulsory_flops(self, backward: bool) -> int:
-        """A token writes to a state and reads it, and each gradient takes two more products."""
-        products = (1 + self.group) * (3 if backward else 1)
-        return 2 * products * sum(self.lengths) * self._state_elements

@@ -20,12 +20,15 @@ class Noise:
 
     def __init__(self, seed: int, device: torch.device | str) -> None:
         self._on_host = torch.Generator().manual_seed(seed)
-        self._on_device = torch.Generator(device).manual_seed(seed + 2**31)
+        self._device, kind = device, "cpu" if device == "meta" else device
+        self._on_device = torch.Generator(kind).manual_seed(seed + 2**31)
 
     def __call__(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if self._device == "meta":
+            return torch.empty(shape, dtype=dtype, device="meta")
         source = self._on_host if math.prod(shape) < 2**21 else self._on_device
         numbers = torch.randn(shape, generator=source, device=source.device, dtype=dtype)
-        return numbers.to(self._on_device.device)
+        return numbers.to(self._device)
 
 
 def describe_lengths(lengths: tuple[int, ...]) -> str:

@@ -1,21 +1,18 @@
 """Serving cases: their seeded inputs, the least work they take, and their exact results."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweight import (
-    commit_gated_delta_rule,
-    fused_recurrent_gated_delta_rule_update,
-    reference,
-    verify_gated_delta_rule,
-)
+import fastweight
+from fastweight import reference
 from fastweight.testing.accuracy import Results, Wrapper
 from fastweight.testing.delta import DeltaCase
-from fastweight.testing.inputs import DTYPES, Arguments, Noise
+from fastweight.testing.inputs import Arguments, Noise
 
 TASKS = "decode", "verify, snapshots", "verify", "verify and commit"
 DECODE, SNAPSHOTS, VERIFY, COMMIT = TASKS
@@ -32,25 +29,18 @@ class ServingCase:
     slots: int = 512
 
     @property
-    def sequences(self) -> int:
-        return len(self.batch.lengths)
+    def model(self) -> str:
+        return self.batch.model
 
     @property
     def function(self) -> str:
-        name = {VERIFY: "verify_{}", COMMIT: "commit_{}"}.get(
-            self.task, "fused_recurrent_{}_update"
-        )
-        return name.format("gated_delta_rule")
+        forms = {VERIFY: "verify_{}", COMMIT: "commit_{}"}
+        return forms.get(self.task, "fused_recurrent_{}_update").format("gated_delta_rule")
 
-    @property
-    def layer(self) -> "ServingCase":
-        """Cases with the same layer take the same kernels."""
-        return self.but(lengths=())
-
-    def but(self, **changes: Any) -> "ServingCase":
+    def but(self, task: str = "", **changes: Any) -> "ServingCase":
         """With these changes to `batch`, and a pool that has one slot to spare."""
         batch = self.batch.but(**changes)
-        return replace(self, batch=batch, slots=len(batch.lengths) + 1)
+        return ServingCase(task or self.task, batch, slots=len(batch.lengths) + 1)
 
     def run(
         self, arguments: Arguments, wrap: Wrapper = lambda f: f, cotangents: Any = None
@@ -71,7 +61,7 @@ class ServingCase:
 
     def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
         """Those of its function. The last token of each tree is the one that is accepted."""
-        arguments, number = self.batch.arguments(device, seed), self.sequences
+        arguments, number = self.batch.arguments(device, seed), len(self.batch.lengths)
         shape, tokens = arguments.pop("initial_state").shape[1:], max(self.batch.lengths)
         del arguments["output_final_state"]
         arguments[_POOL] = Noise(seed + 1, device)(self.slots, *shape)
@@ -91,30 +81,27 @@ class ServingCase:
     def walk(self, device: torch.device | str) -> list[Tensor]:
         """Slots for calls that visit the whole pool, so that no call finds its own in a cache."""
         order = torch.randperm(self.slots, generator=torch.Generator().manual_seed(0)).int()
-        calls = self.slots // self.sequences
-        return [x.to(device, copy=True) for x in order.split(self.sequences)[:calls]]
+        number = len(self.batch.lengths)
+        return [x.to(device, copy=True) for x in order.split(number)[: self.slots // number]]
 
-    def compulsory_bytes(self, backward: bool = False) -> int:
-        """The fp32 states that a task reads or writes, with q, k, v and o."""
-        c, tokens = self.batch, sum(self.batch.lengths)
-        moved = {DECODE: 2, SNAPSHOTS: 1, VERIFY: 1, COMMIT: 3}[self.task] * self.sequences
-        moved += tokens if self.task == SNAPSHOTS else 0
-        row = 2 * (c.key_heads * c.key_dim + c.value_heads * c.value_dim) * DTYPES[c.dtype].itemsize
-        return moved * c.value_heads * c.key_dim * c.value_dim * 4 + tokens * row
-
-    def compulsory_flops(self, backward: bool = False) -> int:
-        return self.batch.compulsory_flops(False)
+    def compulsory_bytes(self, arguments: Arguments, backward: bool) -> int:
+        """The states that a task reads or writes, with q, k, v and o."""
+        moved = {DECODE: 2, SNAPSHOTS: 1, VERIFY: 1, COMMIT: 3}[self.task] * len(self.batch.lengths)
+        moved += sum(self.batch.lengths) if self.task == SNAPSHOTS else 0
+        return moved * arguments[_POOL][0].nbytes + sum(arguments[name].nbytes for name in "qkvv")
 
 
 def serve(task: str, arguments: Arguments, wrap: Wrapper = lambda f: f) -> Tensor:
     """Do a task with fastweight, and return o."""
     if task in (DECODE, SNAPSHOTS):
-        return wrap(fused_recurrent_gated_delta_rule_update)(**arguments)
+        return wrap(fastweight.fused_recurrent_gated_delta_rule_update)(**arguments)
     shared = {name: x for name, x in arguments.items() if name != "accepted_token"}
-    o = wrap(verify_gated_delta_rule)(**shared)
+    o = wrap(fastweight.verify_gated_delta_rule)(**shared)
     if task == COMMIT:
         del shared["q"]
-        wrap(commit_gated_delta_rule)(**shared, accepted_token=arguments["accepted_token"])
+        wrap(fastweight.commit_gated_delta_rule)(
+            **shared, accepted_token=arguments["accepted_token"]
+        )
     return o
 
 
@@ -122,6 +109,7 @@ def exact_tree(arguments: Arguments) -> tuple[Tensor, list[list[Tensor]]]:
     """An update by the fp64 token loop: o, and each sequence's state after each token."""
     names = {"scale", "A_log", "dt_bias", "allow_neg_eigval", "state_v_first"}
     options = {n: x for n, x in arguments.items() if n in names or n.startswith("use_")}
+    loop: Any = functools.partial(reference.gated_delta_rule, **options)
     tokens = [arguments[name].double().flatten(0, 1) for name in _TOKENWISE]
     pool, offsets = arguments.get(_POOL), arguments.get("cu_seqlens")
     batch, length = arguments["v"].shape[:2]
@@ -134,14 +122,9 @@ def exact_tree(arguments: Arguments) -> tuple[Tensor, list[list[Tensor]]]:
         for t in range(end - first):
             parent = t - 1 if tree is None or t == 0 else int(tree[n, t])
             root = None if pool is None or slot < 0 else pool[slot, None].double()
-            q, k, v, g, beta = (x[None, None, first + t] for x in tokens)
-            output, state = reference.gated_delta_rule(
-                *(q, k, v, g, beta),
-                initial_state=root if parent < 0 else after[parent][None],
-                output_final_state=True,
-                **options,
-            )
-            assert state is not None
+            token = [x[None, None, first + t] for x in tokens]
+            start = root if parent < 0 else after[parent][None]
+            output, state = loop(*token, initial_state=start, output_final_state=True)
             o[first + t] = output[0, 0]
             after.append(state[0])
         states.append(after)

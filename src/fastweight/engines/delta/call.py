@@ -40,17 +40,8 @@ class Call:
         self.mean_tokens = self.tokens // (max(self.number, 1) if self.packed else 1)
         aligned = self.number * heads * -(-value_dim // 128) <= _MOST_DESCRIBED
         aligned &= all(map(fits_tma, (self.q, self.k, self.v, self.d_out or self.v)))
-        self.layer = Layer(
-            key_heads=key_heads,
-            value_heads=heads,
-            key_dim=key_dim,
-            value_dim=value_dim,
-            dtype=p.v.dtype,
-            normalize=p.normalize,
-            beta_ceiling=p.beta_ceiling,
-            state_v_first=p.state_v_first,
-            aligned=aligned,
-        )
+        sizes = key_heads, heads, key_dim, value_dim
+        self.layer = Layer(*sizes, p.v.dtype, p.normalize, p.beta_ceiling, p.state_v_first, aligned)
 
     def cut_into_chunks(self, chunk: int) -> None:
         self.chunk, self.entries = (

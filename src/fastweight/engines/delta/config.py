@@ -6,7 +6,6 @@ measured; elsewhere they are the largest that fit in shared memory.
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
@@ -15,7 +14,8 @@ from fastweight.runtime.device import Target, pipeline_stages
 MAX_KEY_DIM = 256
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True)
+class Layer:
     """What stays the same between the calls of one layer."""
 
     key_heads: int
@@ -29,18 +29,11 @@ class Layer(NamedTuple):
     aligned: bool = True  # whether TMA can address q, k, v and the cotangent
 
 
-@dataclass(frozen=True)
-class Config:
+@dataclass(frozen=True, kw_only=True)
+class Config(Layer):
     """What the kernels are specialised on, beside their arguments' types."""
 
-    key_heads: int
-    value_heads: int
     group: int  # value heads per key head
-    key_dim: int
-    value_dim: int
-    normalize: bool
-    beta_ceiling: int | None
-    state_v_first: bool
     # The norms are usually factors on rows, but fp16 lacks the range for those.
     stores_unit_rows: bool
     split_gate: bool  # keep the gates' running sum in two floats
@@ -106,14 +99,8 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
     scan_stage = chunk * 2 * key_bytes + token_bytes * (value_block + 2 * chunk)
     resident = 2 * chunk * (key_bytes + 2 * token_bytes)  # q, k and their Gram matrices' gradients
     config = Config(
-        key_heads=layer.key_heads,
-        value_heads=layer.value_heads,
+        **vars(layer),
         group=group,
-        key_dim=layer.key_dim,
-        value_dim=layer.value_dim,
-        normalize=layer.normalize,
-        beta_ceiling=layer.beta_ceiling,
-        state_v_first=layer.state_v_first,
         stores_unit_rows=layer.normalize and layer.dtype == torch.float16,
         split_gate=not half,
         chunk=chunk,

@@ -7,26 +7,22 @@ from fastweight.engines.delta import torch_backend
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.backends import Engine
 from fastweight.runtime.buffer import forced_backend
-from fastweight.runtime.checks import check_packed
 from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.op import Op
 
 STATE_SPACING = 64  # a multiple of every back end's chunk
 
-_ENGINE = Engine(
-    check_packed,
-    torch_backend,
-    hopper="fastweight.engines.delta.hopper.backend",
-    triton="fastweight.engines.delta.triton_backend",
-)
+_KERNELS = {"hopper": f"{__package__}.hopper.backend", "triton": f"{__package__}.triton_backend"}
+_ENGINE = Engine(torch_backend, _KERNELS)
 CHUNKED = Differentiable("gated_delta_rule", Problem, Gradients, _ENGINE)
 _STATES_AT = Op(
     "gated_delta_states",
     Problem,
     {"positions": Tensor, "owners": Tensor, "dtype": torch.dtype},
-    serve=lambda *arguments: _ENGINE.serve("states_at", Problem.empty_states_at, *arguments),
-    outputs=Problem.empty_states_at,
+    _ENGINE,
+    job="states_at",
     flops=lambda p, *_: p.flops * 2 // 3,
+    outputs=Problem.empty_states_at,
     returns="Tensor",
 )
 

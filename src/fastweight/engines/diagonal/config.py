@@ -18,23 +18,9 @@ _MOST_WALKED = 8  # tokens in an average sequence
 _FEWEST_SEGMENTS, _MOST_SEGMENTS, _FEWEST_CHUNKS = 3, 32, 8
 
 
-class Layer(NamedTuple):
-    """What stays the same between the calls of one layer."""
-
-    query_heads: int
-    heads: int
-    key_dim: int
-    value_dim: int
-    dtype: torch.dtype
-    exclusive: bool
-    reverse: bool
-    state_v_first: bool
-    slotted: bool  # a pass of slot attention
-
-
 @dataclass(frozen=True)
-class Config:
-    """What the kernels are specialised on, beside their arguments' types."""
+class Layer:
+    """What stays the same between the calls of one layer."""
 
     query_heads: int
     group: int  # query heads per head
@@ -43,6 +29,12 @@ class Config:
     exclusive: bool  # a token reads the state before its own gate
     reverse: bool
     state_v_first: bool
+
+
+@dataclass(frozen=True)
+class Config(Layer):
+    """What the kernels are specialised on, beside their arguments' types."""
+
     precision: str  # of products: "bf16", "fp16" or "fp32"
     pairs: str  # of products among a chunk's tokens: "bf16", "tf32" or "fp32"
     mild_limit: float  # the strongest sum of a chunk's gates that needs no halving
@@ -82,21 +74,16 @@ def _pipelined(c: Config, target: Target, size: int, score_tiles: int) -> Config
 
 
 @functools.cache
-def choose_variants(layer: Layer, target: Target) -> Variants:
-    size, chunk = layer.dtype.itemsize, chunk_length(layer.dtype, layer.key_dim)
-    half, bf16 = size == 2, layer.dtype == torch.bfloat16
+def choose_variants(layer: Layer, dtype: torch.dtype, slotted: bool, target: Target) -> Variants:
+    """A `slotted` layer is a pass of slot attention."""
+    size, chunk = dtype.itemsize, chunk_length(dtype, layer.key_dim)
+    half, bf16 = size == 2, dtype == torch.bfloat16
     # Never under 64 in 16 bits: on Hopper, Triton can fault on several products of 32-wide tiles.
     key_block = _power_of_2(layer.key_dim, 64 if half else 32)
     c = Config(
-        query_heads=layer.query_heads,
-        group=layer.query_heads // layer.heads,
-        key_dim=layer.key_dim,
-        value_dim=layer.value_dim,
-        exclusive=layer.exclusive,
-        reverse=layer.reverse,
-        state_v_first=layer.state_v_first,
-        precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(layer.dtype, "fp32"),
-        pairs="fp32" if not half else "bf16" if bf16 and layer.slotted else "tf32",
+        **vars(layer),
+        precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "fp32"),
+        pairs="fp32" if not half else "bf16" if bf16 and slotted else "tf32",
         mild_limit=-48.0 if half else -16.0,
         chunk=chunk,
         levels=chunk.bit_length() - 1,

@@ -4,17 +4,16 @@ from fastweight.engines.diagonal import torch_backend
 from fastweight.engines.diagonal.problem import Gradients, Problem
 from fastweight.engines.diagonal.slots import SlotGradients, SlotProblem
 from fastweight.runtime.backends import Engine
-from fastweight.runtime.checks import check_packed
 from fastweight.runtime.differentiation import Differentiable
 
-_ENGINE = Engine(check_packed, torch_backend, triton="fastweight.engines.diagonal.triton_backend")
+_ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"})
 DIAGONAL = Differentiable("diagonal_decay", Problem, Gradients, _ENGINE)
 SLOTS = Differentiable(
     "slot_attention",
     SlotProblem,
     SlotGradients,
     _ENGINE,
-    jobs=("slots_forward", "slots_backward"),
+    prefix="slots_",
     states=("final_keys", "final_values"),
     kept=("weights", "chunk_keys", "chunk_values"),
 )

@@ -44,19 +44,9 @@ class SlotProblem(NamedTuple):
 
     def passes(self, s: Tensor, g: Tensor) -> tuple[Problem, Problem]:
         """The second lacks its queries, the softmax's result, and has the first's instead."""
-        second = Problem(
-            q=self.q,
-            k=s,
-            v=self.v,
-            g=g,
-            initial_state=self.initial_values,
-            cu_seqlens=self.cu_seqlens,
-            scale=1.0,
-            reverse=self.reverse,
-            state_v_first=self.state_v_first,
-            recurrent=self.recurrent,
-            batch_invariant=self.batch_invariant,
-        )
+        shared = "q", "v", "cu_seqlens", "reverse", "state_v_first", "recurrent", "batch_invariant"
+        given = {name: getattr(self, name) for name in shared}
+        second = Problem(**given, k=s, g=g, initial_state=self.initial_values, scale=1.0)
         first = second._replace(
             v=self.k,
             initial_state=self.initial_keys,

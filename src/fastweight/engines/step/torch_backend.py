@@ -1,5 +1,7 @@
 """The PyTorch back end: a loop over tokens, with the states in a bank of rows. Any device."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,15 +37,9 @@ def _keep_snapshots(r: Request, tokens: Tokens, live: Tensor, states: Tensor) ->
     write_rows(buffer, (rows, steps), wanted, tokens.user_layout(states))
 
 
-def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
-    out, final = p.empty_results(want_final_state)
-    serve(p, Request(out, final, pool=p.initial_state))
-    return out, final
-
-
-def serve(p: Problem, r: Request) -> None:
+def serve(p: Problem, *fields: Any) -> None:
     """The bank has a row for each sequence, one for tokens outside all, and maybe one per token."""
-    tokens, number = Tokens(p), p.sequences
+    r, tokens, number = Request(*fields), Tokens(p), p.sequences
     count, sequence = len(tokens.v), torch.arange(number, device=p.v.device)
     remembers = any(x is not None for x in (r.rows, r.parents, r.accepted))
     bank = tokens.new_states(number + 1 + (count if remembers else 0))
@@ -82,3 +78,9 @@ def serve(p: Problem, r: Request) -> None:
     if r.writes_back and r.pool is not None:
         write_rows(r.pool, (slots,), real & moves, tokens.user_layout(bank[ends]))
     _keep_snapshots(r, tokens, live, bank[number + 1 :])
+
+
+def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    out, final = p.empty_results(want_final_state)
+    serve(p, *Request(out, final, pool=p.initial_state))
+    return out, final

@@ -20,6 +20,8 @@ from fastweight.tiles.pools import indices_of, pool_of
 from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.strided import is_readable, strided
 
+_OF_THE_REQUEST = "writes_back", "first_slot", "first_row", "skips_padding", "spare_tokens"
+
 
 def _config(p: Problem, r: Request, target: Target) -> config.Config:
     (_, _, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
@@ -35,12 +37,8 @@ def _config(p: Problem, r: Request, target: Target) -> config.Config:
         channel_beta=p.beta.ndim == 4,
         split_gate=p.v.dtype == torch.float32,
         starts_early=target.vendor == "cuda" and int(target.arch) >= 90 and not interpreting(),
-        writes_back=r.writes_back,
-        first_slot=r.first_slot,
-        first_row=r.first_row,
-        skips_padding=r.skips_padding,
-        spare_tokens=r.spare_tokens,
         row_per_token=r.rows is not None and r.rows.ndim == 2,
+        **{name: getattr(r, name) for name in _OF_THE_REQUEST},
     )
 
 
@@ -53,15 +51,9 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
     shared |= {"slots": indices_of(r.slots), "parents": indices_of(r.parents)}
     written = {"final": pool_of(r.final, v_first), "snapshots": pool_of(r.token_states, v_first)}
 
-    verifies = False
     more = any(written.values()) or c.writes_back or c.skips_padding or c.spare_tokens
-    if (
-        shared["pool"]
-        and shared["slots"]
-        and shared["out"]
-        and not more
-        and config.can_verify(c, target)
-    ):
+    only_reads, verifies = shared["pool"] and shared["slots"] and shared["out"] and not more, False
+    if only_reads and config.can_verify(c, target):
         verifies = longest <= TREE_SIZES[-1] and not p.batch_invariant
         chosen = sum(longest > size for size in TREE_SIZES) if verifies else None
         for index, variant in enumerate(config.verify_variants(c)):
@@ -78,9 +70,9 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
         plan.launch(walk_tokens, variant, grid, shared, written, indices, when=walks)
 
 
-def serve(plan: Plan, p: Problem, r: Request) -> None:
+def serve(plan: Plan, p: Problem, *fields: Any) -> None:
     require_width(p.k, MAX_KEY_DIM)
-    longest = p.v.shape[1]
+    r, longest = Request(*fields), p.v.shape[1]
     if r.longest is not None and p.cu_seqlens is not None:
         longest = min(int(r.longest), longest)
     if r.parents is not None and longest > MAX_TREE:
@@ -97,5 +89,5 @@ def serve(plan: Plan, p: Problem, r: Request) -> None:
 
 def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     out, final = p.empty_results(want_final_state)
-    serve(plan, p, Request(out, final, pool=p.initial_state))
+    serve(plan, p, *Request(out, final, pool=p.initial_state))
     return out, final

@@ -7,6 +7,7 @@ wgmma queues behind those of other roles, so few of them depend on each other.
 
 from typing import NamedTuple
 
+from fastweight.tiles.hopper import wgmma
 from fastweight.tiles.hopper.bands import (
     as_blocks,
     bands_of,
@@ -23,7 +24,7 @@ from fastweight.tiles.hopper.names import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from fastweight.tiles.hopper.wgmma import SQUARE, finish, operand, start_wgmma, start_wgmma_add
+from fastweight.tiles.hopper.wgmma import SQUARE, operand
 
 _BAND = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))  # [64, 16]
 _ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
@@ -118,11 +119,11 @@ def join_blocks(system: gl.tensor, scratch: Scratch, result) -> None:
     role_barrier()
 
     fourth = select_pairs(warp == 3, own, gl.zeros_like(own))
-    sums = finish(start_wgmma(_left(fourth), result.slice(48, 16)))
+    sums = wgmma.finish(wgmma.start(_left(fourth), result.slice(48, 16)))
     third = select_pairs(warp == 2, own, bands_of(sums)[2].to(gl.float16))
-    sums = finish(start_wgmma_add(_left(third), result.slice(32, 16), sums))
+    sums = wgmma.finish(wgmma.start_add(_left(third), result.slice(32, 16), sums))
     second = select_pairs(warp == 1, own, bands_of(sums)[1].to(gl.float16))
-    sums = finish(start_wgmma_add(_left(second), result.slice(16, 16), sums))
+    sums = wgmma.finish(wgmma.start_add(_left(second), result.slice(16, 16), sums))
     first = select_pairs(warp == 0, own, bands_of(sums)[0].to(gl.float16))
     role_barrier()  # each warp's wgmmas read all rows
     result.store(square_of(first, second, third, fourth))

@@ -7,7 +7,7 @@ from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, mbarrier,
 
 
 @jit
-def new_mbarriers(SIZE: gl.constexpr, ARRIVALS: gl.constexpr):
+def new_ring(SIZE: gl.constexpr, ARRIVALS: gl.constexpr):
     """A phase completes after `ARRIVALS` calls of `arrive` or `expect_bytes`."""
     ring = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(SIZE):

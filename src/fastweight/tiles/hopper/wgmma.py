@@ -52,14 +52,14 @@ def operand(x: gl.tensor, dtype: gl.constexpr, RESULT: gl.constexpr) -> gl.tenso
 
 
 @jit
-def start_wgmma(a, b):
+def start(a, b):
     """Start `a @ b`, for `b` in shared memory. The operands must not change until `finish`."""
     unused = gl.full([64, b.shape[1]], 0, gl.float32, SQUARE if b.shape[1] == 64 else WIDE)
     return warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
 
 
 @jit
-def start_wgmma_add(a, b, total):
+def start_add(a, b, total):
     """Start `a @ b + total`. `total` may be unfinished."""
     return warpgroup_mma(a, b, total, is_async=True)
 

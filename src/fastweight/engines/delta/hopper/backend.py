@@ -12,8 +12,7 @@ from fastweight.engines.delta.hopper.kernels.gradients import fused_gradients
 from fastweight.engines.delta.hopper.kernels.maps import MAP_ELEMENTS, chain_maps
 from fastweight.engines.delta.hopper.kernels.norms import NORM_TOKENS, norm_factors
 from fastweight.engines.delta.hopper.kernels.scans import fused_backward, fused_forward
-from fastweight.engines.delta.hopper.kernels.segments import count_cuts, splitting
-from fastweight.engines.delta.hopper.kernels.slabs import slab_of
+from fastweight.engines.delta.hopper.kernels.segments import count_cuts, slab_of, splitting
 from fastweight.engines.delta.hopper.schedule import Load, schedule_scans, size_slabs
 from fastweight.engines.delta.kernels.workspace import SUMS
 from fastweight.engines.delta.problem import Gradients, Problem
@@ -36,14 +35,9 @@ class _Call(Call):
         self.cut_into_chunks(64)
         self.variants, self.directions = choose_variants(layer, backward), 2 if backward else 1
         self.group = layer.value_heads // layer.key_heads
-        load = Load(
-            sequences=self.number,
-            chunks=-(-self.mean_tokens // 64),  # rounded up, so that the last one gets no cut
-            heads=layer.value_heads,
-            backward=backward,
-            multiprocessors=multiprocessors_of(p.v.device),
-            may_cut=not p.batch_invariant,
-        )
+        chunks = -(-self.mean_tokens // 64)  # rounded up, so that the last one gets no cut
+        processors, may_cut = multiprocessors_of(p.v.device), not p.batch_invariant
+        load = Load(self.number, chunks, layer.value_heads, backward, processors, may_cut)
         self.errors_in_place = self.group == 2  # those of a key head's value heads, in dq and dk
         self.slab_heads = size_slabs(load, self.group, self.errors_in_place)
         if self.slab_heads < load.heads:

@@ -11,15 +11,11 @@ NARROW, WIDE = range(2)  # the variants of a scan kernel
 CHAIN_ROWS = 16  # of a state, in one CTA of `chain_maps`
 
 
-@dataclass(frozen=True)
-class Config:
+@dataclass(frozen=True, kw_only=True)
+class Config(Layer):
     """The fields from `chunk` on are there for device functions shared with the Triton kernels."""
 
-    value_heads: int
     group: int  # value heads per key head
-    normalize: bool
-    beta_ceiling: int | None
-    state_v_first: bool
     backward: bool
     shares: int  # of a segment's length; the first has one more
     factors: int  # rows kept for the gradients kernel; the norms' only if there are any
@@ -46,16 +42,9 @@ def segment_shares(backward: bool) -> int:
 
 
 def _base_config(layer: Layer, backward: bool) -> Config:
-    return Config(
-        value_heads=layer.value_heads,
-        group=layer.value_heads // layer.key_heads,
-        normalize=layer.normalize,
-        beta_ceiling=layer.beta_ceiling,
-        state_v_first=layer.state_v_first,
-        backward=backward,
-        shares=segment_shares(backward),
-        factors=4 if layer.normalize else 2,
-    )
+    group, shares = layer.value_heads // layer.key_heads, segment_shares(backward)
+    factors = 4 if layer.normalize else 2
+    return Config(**vars(layer), group=group, backward=backward, shares=shares, factors=factors)
 
 
 def _scan_config(base: Config, carriers: int, maps: bool) -> Config:

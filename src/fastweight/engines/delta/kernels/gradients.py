@@ -145,11 +145,7 @@ def _between_tokens(
 
 @triton.jit
 def _queries_and_state(
-    chunk: _Chunk,
-    d_out: Strided,
-    buffers: Buffers,
-    scale: tl.tensor,
-    C: tl.constexpr,
+    chunk: _Chunk, d_out: Strided, buffers: Buffers, scale: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """The gradient of the queries through what they read from the incoming state."""
     d_query = tl.zeros([C.chunk, C.key_block], tl.float32)

@@ -4,12 +4,7 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.delta.kernels.carry import carry_gradient, carry_state
-from fastweight.engines.delta.kernels.segments import (
-    apply_map,
-    identity_map,
-    map_index,
-    store_map,
-)
+from fastweight.engines.delta.kernels.segments import apply_map, identity_map, map_index, store_map
 from fastweight.tiles.sequences import Sequences, segment_span, sequence_span
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided

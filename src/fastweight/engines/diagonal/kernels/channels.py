@@ -10,12 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import (
-    decay_by_channel,
-    half_band,
-    turns,
-    within,
-)
+from fastweight.engines.diagonal.kernels.bands import decay_by_channel, half_band, turns, within
 from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
 from fastweight.engines.diagonal.kernels.workspace import (
     key_window,

@@ -7,11 +7,7 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.diagonal.kernels.bands import finite_gates, leading_bits, unknown_zero
-from fastweight.engines.diagonal.kernels.pairs import (
-    factors_of,
-    pair_scores,
-    with_own_scores,
-)
+from fastweight.engines.diagonal.kernels.pairs import factors_of, pair_scores, with_own_scores
 from fastweight.engines.diagonal.kernels.workspace import key_window, load_bonus, value_window
 from fastweight.tiles.decay import exp
 from fastweight.tiles.matmul import matmul

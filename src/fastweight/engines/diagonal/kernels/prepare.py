@@ -4,11 +4,7 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.diagonal.kernels.bands import finite_gates, unknown_zero
-from fastweight.engines.diagonal.kernels.pairs import (
-    factors_of,
-    pair_scores,
-    with_own_scores,
-)
+from fastweight.engines.diagonal.kernels.pairs import factors_of, pair_scores, with_own_scores
 from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
     cells,

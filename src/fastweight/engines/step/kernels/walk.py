@@ -6,12 +6,7 @@ It holds one state. So it reaches each leaf of a tree from the root, which the c
 import triton
 import triton.language as tl
 
-from fastweight.engines.step.kernels.token import (
-    locate_state,
-    locate_values,
-    output_of,
-    take_step,
-)
+from fastweight.engines.step.kernels.token import locate_state, locate_values, output_of, take_step
 from fastweight.engines.step.kernels.work import StepWork, find_work
 from fastweight.engines.step.request import MAX_TREE
 from fastweight.tiles.gates import Gates

@@ -9,7 +9,7 @@ tasks in turn. Tiles that are 128 value channels wide are held as two halves.
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
+from fastweight.engines.delta.hopper.kernels.segments import Slab, slab_heads
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
     CARRIED,
@@ -27,15 +27,8 @@ from fastweight.engines.delta.kernels.workspace import (
     load_row,
     store_row,
 )
+from fastweight.tiles.hopper import mbarriers, wgmma
 from fastweight.tiles.hopper.instructions import add_now, pinned, widened
-from fastweight.tiles.hopper.mbarriers import (
-    arrive,
-    expect_bytes,
-    fence_and_arrive,
-    new_mbarriers,
-    stage_of,
-    wait,
-)
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, role_barrier, tma, tma_load
 from fastweight.tiles.hopper.tma import describe_chunks, describe_rows, load_chunk, store_chunk
 from fastweight.tiles.hopper.wgmma import (
@@ -44,14 +37,10 @@ from fastweight.tiles.hopper.wgmma import (
     WIDE,
     Shared,
     column_index,
-    finish,
-    finish_both,
     on_or_below,
     operand,
     row_index,
     shared_tiles,
-    start_wgmma,
-    start_wgmma_add,
     transposed,
 )
 from fastweight.tiles.integers import reveal
@@ -114,9 +103,10 @@ def new_tiles(dtype: gl.constexpr) -> Tiles:
 @jit
 def new_barriers() -> Barriers:
     return Barriers(
-        new_mbarriers(1, 1), new_mbarriers(1, 1), new_mbarriers(1, 1),
-        new_mbarriers(2, 1), new_mbarriers(2, 2),
-        new_mbarriers(1, 1), new_mbarriers(1, 1), new_mbarriers(1, 1), new_mbarriers(1, 1),
+        mbarriers.new_ring(1, 1), mbarriers.new_ring(1, 1), mbarriers.new_ring(1, 1),
+        mbarriers.new_ring(2, 1), mbarriers.new_ring(2, 2),
+        mbarriers.new_ring(1, 1), mbarriers.new_ring(1, 1),
+        mbarriers.new_ring(1, 1), mbarriers.new_ring(1, 1),
     )  # fmt: skip
 
 
@@ -128,12 +118,12 @@ def unhoisted(tiles, INDEX: gl.constexpr):
 
 @jit
 def half_of(ring, i: gl.tensor, HALF: gl.constexpr):
-    return stage_of(ring, 2 * i + HALF)
+    return mbarriers.stage_of(ring, 2 * i + HALF)
 
 
 @jit
-def count_candidates(sequences: Sequences, slab: Slab, C: gl.constexpr) -> gl.tensor:
-    """A candidate is an entry and a key head. It is a task unless the entry is empty."""
+def _count(sequences: Sequences, slab: Slab, C: gl.constexpr) -> gl.tensor:
+    """The candidates for tasks: pairs of an entry, which may be empty, and a key head."""
     return reveal(sequences.entries).to(gl.int32) * (slab_heads(slab)[1] // C.group)
 
 
@@ -158,8 +148,8 @@ def vectors_at(
 
 @jit
 def _load_state(source, row: gl.tensor, halves, full, empty, i: gl.tensor) -> None:
-    wait(empty, i - 1)
-    mbarrier = expect_bytes(full, i, 32768)
+    mbarriers.wait(empty, i - 1)
+    mbarrier = mbarriers.expect_bytes(full, i, 32768)
     for half in gl.static_range(2):
         tma_load(source, [row + 64 * half, 0], mbarrier, halves.index(half))
 
@@ -175,17 +165,15 @@ def _load(
 ) -> None:
     """A TMA warp. It loads each tile as soon as its buffer is empty."""
     task = 0
-    for candidate in range(
-        gl.program_id(0), count_candidates(sequences, slab, C), gl.num_programs(0)
-    ):
+    for candidate in range(gl.program_id(0), _count(sequences, slab, C), gl.num_programs(0)):
         span, key_head = locate(sequences, slab, candidate, C)
         if span.length > 0:
             for member in range(C.group):
                 i, head = task * C.group + member, key_head * C.group + member
                 in_slab = head - slab_heads(slab)[0]
                 pair = in_slab // 2
-                wait(barriers.values_empty, i - 2)
-                mbarrier = expect_bytes(barriers.values_full, i, 49152)
+                mbarriers.wait(barriers.values_empty, i - 2)
+                mbarrier = mbarriers.expect_bytes(barriers.values_full, i, 49152)
                 for half in gl.static_range(2):
                     d_out, dv = half_of(tiles.d_out, i, half), half_of(tiles.dv, i, half)
                     errors = half_of(tiles.errors, i, half)
@@ -196,20 +184,13 @@ def _load(
                     else:
                         load_chunk(sources.odd_errors, span, pair, 64 * half, mbarrier, errors)
                 row = workspace_index(sequences, in_slab, span.entry).to(gl.int32) * 128
-                _load_state(
-                    sources.states, row, tiles.state, barriers.state_full, barriers.state_empty, i
-                )
-                _load_state(
-                    sources.d_states,
-                    row,
-                    tiles.d_state,
-                    barriers.d_state_full,
-                    barriers.d_state_empty,
-                    i,
-                )
+                full, empty = barriers.state_full, barriers.state_empty
+                _load_state(sources.states, row, tiles.state, full, empty, i)
+                full, empty = barriers.d_state_full, barriers.d_state_empty
+                _load_state(sources.d_states, row, tiles.d_state, full, empty, i)
                 if member == 0:
-                    wait(barriers.keys_empty, task - 1)
-                    keys_mbarrier = expect_bytes(barriers.keys_full, task, 32768)
+                    mbarriers.wait(barriers.keys_empty, task - 1)
+                    keys_mbarrier = mbarriers.expect_bytes(barriers.keys_full, task, 32768)
                     load_chunk(sources.q, span, key_head, 0, keys_mbarrier, tiles.query.index(0))
                     load_chunk(sources.k, span, key_head, 0, keys_mbarrier, tiles.key.index(0))
             task += 1
@@ -222,8 +203,8 @@ def _of_readers(by_writer: Vectors) -> Vectors:
 
 @jit
 def _errors_against(tiles: Tiles, gradients, i: gl.tensor):
-    started = start_wgmma(half_of(tiles.errors, i, 0), transposed(half_of(gradients, i, 0)))
-    return start_wgmma_add(
+    started = wgmma.start(half_of(tiles.errors, i, 0), transposed(half_of(gradients, i, 0)))
+    return wgmma.start_add(
         half_of(tiles.errors, i, 1), transposed(half_of(gradients, i, 1)), started
     )
 
@@ -232,9 +213,9 @@ def _errors_against(tiles: Tiles, gradients, i: gl.tensor):
 def _sum_over_later(paths: gl.tensor, later) -> gl.tensor:
     """In a high and a low part, as the paths of correlated keys cancel."""
     high = paths.to(later.dtype)
-    started = start_wgmma(operand(high, later.dtype, SQUARE), later)
-    return finish(
-        start_wgmma_add(operand(paths - widened(high), later.dtype, SQUARE), later, started)
+    started = wgmma.start(operand(high, later.dtype, SQUARE), later)
+    return wgmma.finish(
+        wgmma.start_add(operand(paths - widened(high), later.dtype, SQUARE), later, started)
     )
 
 
@@ -258,9 +239,7 @@ def _pair_tokens(
     fence_async_shared()
     role_barrier()
     task = 0
-    for candidate in range(
-        gl.program_id(0), count_candidates(sequences, slab, C), gl.num_programs(0)
-    ):
+    for candidate in range(gl.program_id(0), _count(sequences, slab, C), gl.num_programs(0)):
         span, key_head = locate(sequences, slab, candidate, C)
         if span.length > 0:
             d_key_query = gl.zeros([64, 64], gl.float32, SQUARE)
@@ -272,10 +251,10 @@ def _pair_tokens(
                 )
                 beta, written_at = load_row(factors, BETA), load_row(factors, GATE_COARSE)
                 read_at = load_row(_of_readers(factors), GATE_COARSE)
-                wait(barriers.values_full, i)
+                mbarriers.wait(barriers.values_full, i)
                 by_query = _errors_against(tiles, tiles.d_out, i)
-                by_query, by_key = finish_both(by_query, _errors_against(tiles, tiles.dv, i))
-                arrive(barriers.values_empty, i)
+                by_query, by_key = wgmma.finish_both(by_query, _errors_against(tiles, tiles.dv, i))
+                mbarriers.arrive(barriers.values_empty, i)
 
                 reach = gl.exp2(read_at[None, :] - written_at[:, None])
                 by_query, by_key = by_query * scale, by_key * -1.0
@@ -288,10 +267,10 @@ def _pair_tokens(
                 d_key_query = pinned(d_key_query + by_query * beta[:, None])
                 d_key_key = pinned(d_key_key + by_key * beta[:, None])
 
-                wait(barriers.keys_full, task)
+                mbarriers.wait(barriers.keys_full, task)
                 key, query = unhoisted(tiles.key, 0), unhoisted(tiles.query, 0)
-                paths = pinned(by_query * finish(start_wgmma(key, transposed(query))))
-                paths += by_key * finish(start_wgmma(key, transposed(key)))
+                paths = pinned(by_query * wgmma.finish(wgmma.start(key, transposed(query))))
+                paths += by_key * wgmma.finish(wgmma.start(key, transposed(key)))
                 sums = vectors_at(all_sums, sequences, span, head, SUMS, row_index(SQUARE))
                 store_row(sums, FEEDS_TOKENS, gl.sum(paths, 1))
                 beyond = _sum_over_later(paths, later)
@@ -299,15 +278,15 @@ def _pair_tokens(
                 store_row(_of_readers(sums), CROSSING, crossing)
             tiles.d_grams.index(0).store(d_key_query.to(tiles.key.dtype))
             tiles.d_grams.index(1).store(d_key_key.to(tiles.key.dtype))
-            fence_and_arrive(barriers.grams_full, task)
+            mbarriers.fence_and_arrive(barriers.grams_full, task)
             task += 1
 
 
 @jit
 def _through(values, i: gl.tensor, state) -> gl.tensor:
     """`[tokens, values]` times a state, which is `[values, keys]`."""
-    started = start_wgmma(half_of(values, i, 0), unhoisted(state, 0))
-    return finish(start_wgmma_add(half_of(values, i, 1), unhoisted(state, 1), started))
+    started = wgmma.start(half_of(values, i, 0), unhoisted(state, 0))
+    return wgmma.finish(wgmma.start_add(half_of(values, i, 1), unhoisted(state, 1), started))
 
 
 @jit
@@ -318,9 +297,9 @@ def _row_dot(x: gl.tensor, tile) -> gl.tensor:
 @jit
 def _overlap(tiles: Tiles) -> gl.tensor:
     """`sum(state * d_state)`, as the trace of a product."""
-    started = start_wgmma(unhoisted(tiles.state, 0), transposed(unhoisted(tiles.d_state, 0)))
-    product = finish(
-        start_wgmma_add(unhoisted(tiles.state, 1), transposed(unhoisted(tiles.d_state, 1)), started)
+    started = wgmma.start(unhoisted(tiles.state, 0), transposed(unhoisted(tiles.d_state, 0)))
+    product = wgmma.finish(
+        wgmma.start_add(unhoisted(tiles.state, 1), transposed(unhoisted(tiles.d_state, 1)), started)
     )
     diagonal = row_index(SQUARE)[:, None] == column_index(64, SQUARE)[None, :]
     return gl.sum(gl.sum(gl.where(diagonal, product, 0.0), 1), 0)
@@ -350,9 +329,7 @@ def _meet_states(
     """A warpgroup. It sums dq and dk over a task's heads, and stores them from their tiles."""
     token = row_index(WIDE)
     task = 0
-    for candidate in range(
-        gl.program_id(0), count_candidates(sequences, slab, C), gl.num_programs(0)
-    ):
+    for candidate in range(gl.program_id(0), _count(sequences, slab, C), gl.num_programs(0)):
         span, key_head = locate(sequences, slab, candidate, C)
         if span.length > 0:
             query_norm, key_norm = 1.0, 1.0
@@ -370,37 +347,37 @@ def _meet_states(
                 sums = vectors_at(all_sums, sequences, span, head, SUMS, token)
                 gate, last = load_row(factors, GATE_COARSE), load_last(factors, GATE_COARSE)
                 beta = load_row(factors, BETA)
-                wait(barriers.values_full, i)
-                wait(barriers.state_full, i)
+                mbarriers.wait(barriers.values_full, i)
+                mbarriers.wait(barriers.state_full, i)
 
                 read = _through(tiles.d_out, i, tiles.state)
                 weight = gl.exp2(gate) * query_norm * scale
                 d_query = add_now(d_query, read, weight[:, None])
-                wait(barriers.keys_full, task)
+                mbarriers.wait(barriers.keys_full, task)
                 store_row(sums, QUERY_READS_STATE, _row_dot(read, tiles.query) * weight)
 
-                wait(barriers.d_state_full, i)
+                mbarriers.wait(barriers.d_state_full, i)
                 store_row(sums, CARRIED, _overlap(tiles))
                 read = _through(tiles.dv, i, tiles.state)
-                arrive(barriers.state_empty, i)
+                mbarriers.arrive(barriers.state_empty, i)
                 weight = -gl.exp2(gate) * key_norm
                 d_key = add_now(d_key, read, weight[:, None])
                 store_row(sums, KEY_READS_STATE, _row_dot(read, tiles.key) * weight)
 
                 written = _through(tiles.errors, i, tiles.d_state)
-                arrive(barriers.d_state_empty, i)
-                arrive(barriers.values_empty, i)
+                mbarriers.arrive(barriers.d_state_empty, i)
+                mbarriers.arrive(barriers.values_empty, i)
                 weight = gl.exp2(last - gate) * key_norm
                 d_key = add_now(d_key, written, (weight * beta)[:, None])
                 store_row(sums, FEEDS_STATE, _row_dot(written, tiles.key) * weight)
 
-            wait(barriers.grams_full, task)
+            mbarriers.wait(barriers.grams_full, task)
             query, key = unhoisted(tiles.query, 0), unhoisted(tiles.key, 0)
             d_key_query, d_key_key = unhoisted(tiles.d_grams, 0), unhoisted(tiles.d_grams, 1)
             # Summing into dq and dk directly makes ptxas 13 copy both, and run out of registers.
-            d_query = d_query + finish(start_wgmma(transposed(d_key_query), key))
-            started = start_wgmma_add(d_key_key, key, start_wgmma(d_key_query, query))
-            d_key += finish(start_wgmma_add(transposed(d_key_key), key, started))
+            d_query = d_query + wgmma.finish(wgmma.start(transposed(d_key_query), key))
+            started = wgmma.start_add(d_key_key, key, wgmma.start(d_key_query, query))
+            d_key += wgmma.finish(wgmma.start_add(transposed(d_key_key), key, started))
             role_barrier()  # each warp's wgmmas read all rows
             _replace_by_gradient(query, d_query, query_norm, C)
             _replace_by_gradient(key, d_key, key_norm, C)
@@ -409,7 +386,7 @@ def _meet_states(
             store_chunk(dq, span, key_head, query)
             store_chunk(dk, span, key_head, key)
             tma.store_wait(0)
-            arrive(barriers.keys_empty, task)
+            mbarriers.arrive(barriers.keys_empty, task)
             task += 1
 
 

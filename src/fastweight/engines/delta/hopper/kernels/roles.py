@@ -10,7 +10,7 @@ by the mbarriers of `Barriers`. Every wait and every arrive of the scan is in th
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.kernels.ends import (
+from fastweight.engines.delta.hopper.kernels.maps import (
     ScanWork,
     first_state,
     head_of,
@@ -28,38 +28,13 @@ from fastweight.engines.delta.kernels.workspace import (
 )
 from fastweight.tiles.decay import base_2_gate
 from fastweight.tiles.gates import Gates, activate_beta, activate_gate
-from fastweight.tiles.hopper.bands import (
-    below_diagonal,
-    block_indices,
-    own_columns,
-    own_rows,
-    square_of,
-)
+from fastweight.tiles.hopper import bands, mbarriers, wgmma
 from fastweight.tiles.hopper.instructions import magnitude, pinned, times_now, widened
 from fastweight.tiles.hopper.inverse import Scratch, invert_blocks, join_blocks, new_scratch
-from fastweight.tiles.hopper.mbarriers import (
-    arrive,
-    expect_bytes,
-    fence_and_arrive,
-    new_mbarriers,
-    stage_of,
-    wait,
-)
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_load, tma_store
 from fastweight.tiles.hopper.tma import describe_rows, describe_span
 from fastweight.tiles.hopper.vectors import VECTOR, load_columns, store_columns
-from fastweight.tiles.hopper.wgmma import (
-    SQUARE,
-    WIDE,
-    Shared,
-    finish,
-    finish_both,
-    operand,
-    shared_tiles,
-    start_wgmma,
-    start_wgmma_add,
-    transposed,
-)
+from fastweight.tiles.hopper.wgmma import SQUARE, WIDE, Shared, operand, shared_tiles, transposed
 from fastweight.tiles.inverse import fp16_scales
 from fastweight.tiles.scalars import load_scalars
 from fastweight.tiles.sequences import Sequences, Span, workspace_index
@@ -129,11 +104,11 @@ def _new_tiles(dtype: gl.constexpr, QUERIES: gl.constexpr, C: gl.constexpr) -> T
 @jit
 def _new_barriers(QUERIES: gl.constexpr, C: gl.constexpr) -> Barriers:
     return Barriers(
-        keys_full=new_mbarriers(C.stages, 3 if QUERIES else 2),
-        solution_full=new_mbarriers(C.solutions, 1),
-        values_full=new_mbarriers(C.value_stages, 1),
-        begun=new_mbarriers(4, C.carriers),
-        states_empty=new_mbarriers(2, 1),
+        keys_full=mbarriers.new_ring(C.stages, 3 if QUERIES else 2),
+        solution_full=mbarriers.new_ring(C.solutions, 1),
+        values_full=mbarriers.new_ring(C.value_stages, 1),
+        begun=mbarriers.new_ring(4, C.carriers),
+        states_empty=mbarriers.new_ring(2, 1),
     )
 
 
@@ -174,16 +149,16 @@ def chunk_at(i: gl.tensor, chunks: gl.tensor, REVERSE: gl.constexpr) -> gl.tenso
 
 @jit
 def value_tile(tiles: Tiles, i: gl.tensor, CARRIER: gl.constexpr, C: gl.constexpr):
-    return stage_of(tiles.value_tiles, i * C.carriers + CARRIER)
+    return mbarriers.stage_of(tiles.value_tiles, i * C.carriers + CARRIER)
 
 
 @jit
 def _load_rows(pipeline: Pipeline, source, ring, i: gl.tensor, REVERSE: gl.constexpr) -> None:
     """The q or k of iteration i, if the segment is that long."""
     if i < pipeline.chunks:
-        mbarrier = expect_bytes(pipeline.barriers.keys_full, i, 16384)
+        mbarrier = mbarriers.expect_bytes(pipeline.barriers.keys_full, i, 16384)
         coordinates = [64 * chunk_at(i, pipeline.chunks, REVERSE), 0]
-        tma_load(source, coordinates, mbarrier, stage_of(ring, i))
+        tma_load(source, coordinates, mbarrier, mbarriers.stage_of(ring, i))
 
 
 @jit
@@ -198,7 +173,7 @@ def load_keys(
     """A TMA warp. A descriptor takes over a microsecond to build, so q is left to the other."""
     keys = describe_span(k, span, key_head, 128)
     for i in range(pipeline.chunks):
-        wait(pipeline.barriers.begun, i + 1 - C.stages)
+        mbarriers.wait(pipeline.barriers.begun, i + 1 - C.stages)
         _load_rows(pipeline, keys, pipeline.tiles.keys, i, REVERSE)
 
 
@@ -218,7 +193,7 @@ def _load_values(
 ) -> None:
     if i < pipeline.chunks:
         row = 64 * chunk_at(i, pipeline.chunks, REVERSE)
-        mbarrier = expect_bytes(pipeline.barriers.values_full, i, 8192 * C.carriers)
+        mbarrier = mbarriers.expect_bytes(pipeline.barriers.values_full, i, 8192 * C.carriers)
         for carrier in gl.static_range(C.carriers):
             tile = value_tile(pipeline.tiles, i, carrier, C)
             tma_load(source, [row, route.column + 64 * carrier], mbarrier, tile)
@@ -249,7 +224,7 @@ def load_and_store(
     if C.stores_states:
         kept = describe_rows(states + route.first_state * (128 * 128), 128, 128 * chunks, 128)
     for i in range(chunks + 1):
-        wait(barriers.begun, i)
+        mbarriers.wait(barriers.begun, i)
         if QUERIES:
             _load_rows(pipeline, queries, tiles.queries, i + (C.stages - 1), REVERSE)
         fence_async_shared()
@@ -265,7 +240,7 @@ def load_and_store(
                     tma_store(kept, [row, 0], tiles.states.index(carrier))
         tma.store_wait(0)
         if C.stores_states:
-            arrive(barriers.states_empty, i)
+            mbarriers.arrive(barriers.states_empty, i)
         _load_values(pipeline, source, route, i + (C.value_stages - 1), REVERSE, C)
 
 
@@ -333,7 +308,7 @@ def weigh(
         total = gl.associative_scan(base_2_gate(gate), 0, _add)
         last = gl.gather(total, gl.full([64], 63, gl.int32, _PAIRS), 0)
 
-        wait(barriers.begun, i + 1 - C.stages)
+        mbarriers.wait(barriers.begun, i + 1 - C.stages)
         weight(weights, i, GATE).store(total)
         _store_reach(weights, i, total, beta * key_norm)
         weight(weights, i, CARRY).store(gl.exp2(last))
@@ -343,7 +318,7 @@ def weigh(
         if C.normalize:
             weight(weights, i, KEY_FACTOR).store(key_norm)
             weight(weights, i, QUERY_FACTOR).store(query_norm * scale)
-        arrive(barriers.keys_full, i)
+        mbarriers.arrive(barriers.keys_full, i)
 
         if REVERSE and not C.maps:
             index = workspace_index(sequences, head, span.entry + chunk)
@@ -367,15 +342,15 @@ class _Factors(NamedTuple):
 
 @jit
 def _columns(weights, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
-    return own_columns(weight(weights, i, ROW))
+    return bands.own_columns(weight(weights, i, ROW))
 
 
 @jit
 def _factors(weights, i: gl.tensor) -> _Factors:
-    decay = gl.exp2(own_rows(weight(weights, i, GATE)) - _columns(weights, i, WRITTEN_AT))
+    decay = gl.exp2(bands.own_rows(weight(weights, i, GATE)) - _columns(weights, i, WRITTEN_AT))
     return _Factors(
-        pinned(gl.where(below_diagonal(0), decay * _columns(weights, i, WRITER), 0.0)),
-        own_rows(weight(weights, i, SINCE_ANCHOR)),
+        pinned(gl.where(bands.below_diagonal(0), decay * _columns(weights, i, WRITER), 0.0)),
+        bands.own_rows(weight(weights, i, SINCE_ANCHOR)),
         _columns(weights, i, TO_ANCHORS),
         _columns(weights, i, TO_ANCHORS + 1),
         _columns(weights, i, TO_ANCHORS + 2),
@@ -385,8 +360,8 @@ def _factors(weights, i: gl.tensor) -> _Factors:
 @jit
 def _reach(factors: _Factors) -> gl.tensor:
     own, rows, first, second, third = factors
-    warp = block_indices()[0]
-    return square_of(
+    warp = bands.block_indices()[0]
+    return bands.square_of(
         gl.where(warp == 0, own, rows * first),
         gl.where(warp == 1, own, rows * second),
         gl.where(warp == 2, own, rows * third),
@@ -406,33 +381,35 @@ def solve(
     """A warpgroup. It writes the inverse B and, with `QUERIES`, the scores P."""
     tiles, weights, barriers, chunks = pipeline
     for i in range(FIRST, chunks, C.solvers):
-        wait(barriers.keys_full, i)
+        mbarriers.wait(barriers.keys_full, i)
         # Behind the wgmmas, which fill the shared-memory pipe, these loads would stall.
         factors = _factors(weights, i)
         key_factor, query_factor = -1.0, scale
         if C.normalize:
             key_factor = -by_row(weights, i, KEY_FACTOR, SQUARE)
             query_factor = by_row(weights, i, QUERY_FACTOR, SQUARE)
-        key = stage_of(tiles.keys, i)
+        key = mbarriers.stage_of(tiles.keys, i)
 
         # Beside the reach there is room for one wgmma at a time.
-        started = start_wgmma(stage_of(tiles.queries, i) if QUERIES else key, transposed(key))
+        started = wgmma.start(
+            mbarriers.stage_of(tiles.queries, i) if QUERIES else key, transposed(key)
+        )
         reach = pinned(_reach(factors))
         if QUERIES:
-            scores = pinned((finish(started) * reach * query_factor).to(key.dtype))
-            started = start_wgmma(key, transposed(key))
+            scores = pinned((wgmma.finish(started) * reach * query_factor).to(key.dtype))
+            started = wgmma.start(key, transposed(key))
             if C.solvers == 1:  # two have the registers to hold the scores, and less time to wait
-                wait(barriers.begun, i + 1 - C.solutions)
-                stage_of(tiles.scores, i).store(scores)
-        system = pinned((finish(started) * reach * key_factor).to(gl.float16))
+                mbarriers.wait(barriers.begun, i + 1 - C.solutions)
+                mbarriers.stage_of(tiles.scores, i).store(scores)
+        system = pinned((wgmma.finish(started) * reach * key_factor).to(gl.float16))
 
         invert_blocks(system, scratch)
         if C.solvers == 2 or not QUERIES:
-            wait(barriers.begun, i + 1 - C.solutions)
+            mbarriers.wait(barriers.begun, i + 1 - C.solutions)
             if QUERIES:
-                stage_of(tiles.scores, i).store(scores)
-        join_blocks(system, scratch, stage_of(tiles.inverses, i))
-        fence_and_arrive(barriers.solution_full, i)
+                mbarriers.stage_of(tiles.scores, i).store(scores)
+        join_blocks(system, scratch, mbarriers.stage_of(tiles.inverses, i))
+        mbarriers.fence_and_arrive(barriers.solution_full, i)
 
 
 @jit
@@ -443,11 +420,11 @@ def _meet_keys(
     tiles, weights, barriers, _ = pipeline
     carry, rounded = first_weight(weights, i, CARRY), state.to(tiles.keys.dtype)
     left = operand(rounded, rounded.dtype, SQUARE)
-    started = start_wgmma(left, transposed(stage_of(tiles.keys, i)))
+    started = wgmma.start(left, transposed(mbarriers.stage_of(tiles.keys, i)))
     if C.stores_states:
-        wait(barriers.states_empty, i - 1)
+        mbarriers.wait(barriers.states_empty, i - 1)
         tiles.states.index(CARRIER).store(rounded)
-    arrive(barriers.begun, i)
+    mbarriers.arrive(barriers.begun, i)
     return carry, left, started
 
 
@@ -473,39 +450,39 @@ def carry_state(
     OUTPUTS: gl.constexpr = not (C.backward or C.maps)
     for i in range(chunks):
         tile = transposed(value_tile(tiles, i, CARRIER, C))
-        wait(barriers.solution_full, i)
+        mbarriers.wait(barriers.solution_full, i)
         if OUTPUTS:  # each order of the reads and the wgmma is the quicker one in its case
             carry, rounded, read = _meet_keys(state, pipeline, i, CARRIER, C)
-        wait(barriers.values_full, i)
+        mbarriers.wait(barriers.values_full, i)
         value, read_key = tile.load(SQUARE), by_column(weights, i, READ_KEY)
         if not OUTPUTS:
             carry, rounded, read = _meet_keys(state, pipeline, i, CARRIER, C)
         state = times_now(state, carry)
-        residual = widened(value) - finish(read) * read_key
+        residual = widened(value) - wgmma.finish(read) * read_key
 
         if OUTPUTS:
-            outputs = start_wgmma(rounded, transposed(stage_of(tiles.queries, i)))
+            outputs = wgmma.start(rounded, transposed(mbarriers.stage_of(tiles.queries, i)))
             residual, up = _in_fp16(residual)
-            outputs = finish(outputs)  # which frees the registers for the weights
+            outputs = wgmma.finish(outputs)  # which frees the registers for the weights
             read_query = by_column(weights, i, READ_QUERY)
             write = by_column(weights, i, WRITE)
         else:
             write = by_column(weights, i, WRITE)
             residual, up = _in_fp16(residual)
-        errors = start_wgmma(residual, transposed(stage_of(tiles.inverses, i)))
+        errors = wgmma.start(residual, transposed(mbarriers.stage_of(tiles.inverses, i)))
         if OUTPUTS:
             outputs = times_now(outputs, read_query)
-        errors = finish(errors) * up
+        errors = wgmma.finish(errors) * up
 
         if OUTPUTS:
-            scores = transposed(stage_of(tiles.scores, i))
-            outputs = start_wgmma_add(operand(errors, dtype, SQUARE), scores, outputs)
+            scores = transposed(mbarriers.stage_of(tiles.scores, i))
+            outputs = wgmma.start_add(operand(errors, dtype, SQUARE), scores, outputs)
         written = operand(pinned((errors * write).to(dtype)), dtype, WIDE)
-        results = finish(outputs) if OUTPUTS else errors
-        advanced = start_wgmma_add(written, stage_of(tiles.keys, i), state)
+        results = wgmma.finish(outputs) if OUTPUTS else errors
+        advanced = wgmma.start_add(written, mbarriers.stage_of(tiles.keys, i), state)
         if not C.maps:
             tile.store(results.to(dtype))
-        state = finish(advanced)
+        state = wgmma.finish(advanced)
     return state
 
 
@@ -517,30 +494,32 @@ def carry_gradient(
     tiles, weights, barriers, chunks = pipeline
     dtype: gl.constexpr = tiles.keys.dtype
     for i in range(chunks):
-        wait(barriers.solution_full, i)
-        wait(barriers.values_full, i)
+        mbarriers.wait(barriers.solution_full, i)
+        mbarriers.wait(barriers.values_full, i)
         write = by_column(weights, i, WRITE)
         carry, _rounded, d_errors = _meet_keys(d_state, pipeline, i, CARRIER, C)
         d_state = times_now(d_state, carry)
-        d_errors = finish(d_errors) * write
+        d_errors = wgmma.finish(d_errors) * write
 
         tile = transposed(value_tile(tiles, i, CARRIER, C))
         d_out, read_query = tile.load(SQUARE), by_column(weights, i, READ_QUERY)
-        d_errors = start_wgmma_add(tile, stage_of(tiles.scores, i), d_errors)
+        d_errors = wgmma.start_add(tile, mbarriers.stage_of(tiles.scores, i), d_errors)
         read = operand(widened(d_out) * read_query, dtype, WIDE)
-        d_errors = finish(d_errors)
+        d_errors = wgmma.finish(d_errors)
 
         read_key = by_column(weights, i, READ_KEY)
-        moved = start_wgmma_add(read, stage_of(tiles.queries, i), d_state)
+        moved = wgmma.start_add(read, mbarriers.stage_of(tiles.queries, i), d_state)
         d_errors, up = _in_fp16(d_errors)
-        d_state, d_values = finish_both(moved, start_wgmma(d_errors, stage_of(tiles.inverses, i)))
+        d_state, d_values = wgmma.finish_both(
+            moved, wgmma.start(d_errors, mbarriers.stage_of(tiles.inverses, i))
+        )
         d_values *= up
 
         read = operand(d_values * read_key * -1.0, dtype, WIDE)
-        moved = start_wgmma_add(read, stage_of(tiles.keys, i), d_state)
+        moved = wgmma.start_add(read, mbarriers.stage_of(tiles.keys, i), d_state)
         if not C.maps:
             tile.store(d_values.to(dtype))
-        d_state = finish(moved)
+        d_state = wgmma.finish(moved)
     return d_state
 
 
@@ -563,7 +542,7 @@ def _carry(
         state = carry_gradient(state, pipeline, CARRIER, C)
     else:
         state = carry_state(state, pipeline, CARRIER, C)
-    arrive(pipeline.barriers.begun, pipeline.chunks)
+    mbarriers.arrive(pipeline.barriers.begun, pipeline.chunks)
     keep_last_state(state, wanted, work, column, C)
 
 

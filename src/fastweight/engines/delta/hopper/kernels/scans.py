@@ -4,10 +4,10 @@ Cut sequences take two launches. The *opening* one scans their first segments an
 finds the maps of the segments in the middle. The other scans all that is left.
 """
 
-from fastweight.engines.delta.hopper.kernels.ends import ScanWork
+from fastweight.engines.delta.hopper.kernels import segments
+from fastweight.engines.delta.hopper.kernels.maps import ScanWork
 from fastweight.engines.delta.hopper.kernels.roles import run_roles
-from fastweight.engines.delta.hopper.kernels.segments import Splitting, find_segment
-from fastweight.engines.delta.hopper.kernels.slabs import Slab, slab_heads
+from fastweight.engines.delta.hopper.kernels.segments import Slab, Splitting
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.integers import reveal
@@ -19,7 +19,7 @@ from fastweight.tiles.strided import Strided
 def _program(slab: Slab, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """This CTA's entry among the segments, its head in the slab, and its block of rows."""
     BLOCKS: gl.constexpr = 2 // C.carriers
-    pair, heads = gl.program_id(0) // BLOCKS, slab_heads(slab)[1]
+    pair, heads = gl.program_id(0) // BLOCKS, segments.slab_heads(slab)[1]
     return pair // heads, pair % heads, gl.program_id(0) % BLOCKS
 
 
@@ -47,10 +47,10 @@ def _scan(
     """A narrow CTA takes half of the value channels, or else the h or the M of a map."""
     index, member, block = _program(slab, C)
     if reveal(opening) == 1:
-        segment = find_segment(sequences, split, index, 0)
+        segment = segments.find_segment(sequences, split, index, 0)
         scans = (segment.part == 0) & (segment.parts > 1)
     else:
-        segment = find_segment(sequences, split, index, 1)
+        segment = segments.find_segment(sequences, split, index, 1)
         scans = (segment.part >= gl.where(segment.parts > 1, 1, 0)) & (segment.part < segment.parts)
     if scans:
         work = ScanWork(maps, slab, segment, member, 64 * block)

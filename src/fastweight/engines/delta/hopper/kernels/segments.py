@@ -1,4 +1,6 @@
-"""Where long sequences are cut in time, worked out on the device.
+"""How a batch is cut: in heads into slabs, and on the device long sequences in time into segments.
+
+A slab is the value heads of one launch, whose states and errors share one set of buffers.
 
 The host gives a size and a limit. A sequence longer than the limit gets a segment for each `size`
 tokens, and the others stay whole. Segments are counted in the order in which a scan visits them,
@@ -97,3 +99,19 @@ def segment_span(
         length = tl.maximum(tl.minimum(span.length, 64 * end) - 64 * first, 0)
         span = Span(span.batch, span.start + 64 * first, length, span.entry + first)
     return span
+
+
+class Slab(NamedTuple):
+    """A kernel argument: hidden numbers of value heads, in whole groups."""
+
+    first: int
+    heads: int
+
+
+def slab_of(first: int, heads: int) -> Slab:
+    return Slab(hide(first), hide(heads))
+
+
+@triton.jit
+def slab_heads(slab: Slab) -> tuple[tl.tensor, tl.tensor]:
+    return reveal(slab.first).to(tl.int32), reveal(slab.heads).to(tl.int32)
