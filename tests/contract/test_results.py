@@ -27,6 +27,8 @@ def test_deterministic(variant, backend):
     many = 1 if backend == "torch" else 40
     longest = 60 if variant.family in ("serving", "recurrent") else 300
     arguments = variant.make((longest, 37, 1) * many if ON_GPU else (3,))
+    if ON_GPU and "kda" in variant.name:  # whose gradients take a packed batch a token at a time
+        arguments = variant.make((9,) * 3 * many, packed=False)
     cotangents = variant.cotangents(arguments)
     first = variant.run(arguments, cotangents=cotangents)
     for _ in range(29 if ON_GPU else 1):

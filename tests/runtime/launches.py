@@ -29,7 +29,7 @@ def launches_of(call):
     library.launches.clear()
     allocated.clear()
     call()
-    spans = [(x.data_ptr(), x.nbytes) for x in allocated]
+    spans = [(x.data_ptr(), x.nbytes) for x in allocated if x.nbytes]
 
     def located(pointer):
         inside = [

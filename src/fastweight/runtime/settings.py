@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +13,17 @@ _VARIABLES = "FASTWEIGHT_BACKEND", "FASTWEIGHT_BATCH_INVARIANT", "FASTWEIGHT_CHE
 _lock = threading.Lock()
 
 
+class _Blocks:
+    def __init__(self) -> None:
+        self.values: dict[object, Any] = {}
+        self.latest: Any = None
+
+
 class _Setting(threading.local):
-    """A thread's own block wins. Autograd recomputes on threads that have none, and see others'.
+    """A thread's own block wins. Autograd recomputes on threads that have none, and see others'."""
 
-    `own` and the `shared` blocks of all threads have their `values`, and the `latest` of those.
-    """
-
-    def __init__(self, shared: SimpleNamespace) -> None:
-        self.own, self.shared = SimpleNamespace(values={}, latest=None), shared
+    def __init__(self, shared: _Blocks) -> None:
+        self.own, self.shared = _Blocks(), shared
 
     def get(self) -> Any:
         return self.shared.latest if self.own.latest is None else self.own.latest
@@ -47,7 +49,7 @@ class _Setting(threading.local):
                     blocks.latest = next(reversed(blocks.values.values()), None)
 
 
-BACKEND, INVARIANCE = (_Setting(SimpleNamespace(values={}, latest=None)) for _ in range(2))
+BACKEND, INVARIANCE = _Setting(_Blocks()), _Setting(_Blocks())
 
 
 def _known(name: str, source: str) -> str:
