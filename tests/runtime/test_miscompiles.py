@@ -8,9 +8,12 @@ PRODUCT = "HGMMA.64x64x16.F32.BF16 R24, R60, gdesc[UR4], RZ, !UPT, gsb0"
 OPERAND = [f"PRMT R{n}, R2, 0x5410, R3" for n in range(60, 64)]
 DESCRIPTOR = "UIADD3.X UR7, URZ, 0x40000040, URZ, UP0, !UPT"
 SWAP = [f"ULOP3.LUT UR{n}, UR6, UR7, URZ, 0x3c, !UPT" for n in (6, 7, 6)]
+SUBTRACTION = ["UMOV UR5, URZ", "UIADD3.64 UR6, UR4, -UR8, URZ", PRODUCT]
 PROGRAMS = {
     "sound": ([*OPERAND, DESCRIPTOR, PRODUCT, PRODUCT, "@P1 BRA 0x50"], []),
     "registers swapped": ([*OPERAND, "UMOV UR6, 0x40000040", *SWAP, PRODUCT], []),
+    "constant subtracted": ([*OPERAND, "UMOV UR9, 0x7fffffdf", *SUBTRACTION], []),
+    "unset register subtracted": ([*OPERAND, *SUBTRACTION], ["0x60"]),
     "descriptor of the other arm": (
         [
             *OPERAND,

@@ -30,7 +30,8 @@ class Guarded(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         fresh = function.__name__.startswith(("empty", "new_empty"))
-        return self.guard(result) if fresh and result.is_floating_point() else result
+        wanted = fresh and result.is_floating_point() and not result.is_meta
+        return self.guard(result) if wanted else result
 
     def assert_margins_untouched(self):
         assert all(b[:MARGIN].isnan().all() and b[-MARGIN:].isnan().all() for b in self.blocks)

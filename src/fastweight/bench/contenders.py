@@ -39,9 +39,6 @@ def _serve_sglang(task: str, arguments: Arguments) -> SlotCall:
     from sglang.kernels.ops.attention.fla.fused_recurrent import (
         fused_recurrent_gated_delta_rule_packed_decode as decode,
     )
-    from sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent import (
-        fused_sigmoid_gating_delta_rule_update as update,
-    )
 
     pool = _value_first(arguments)
     q, k, v, a, b, A_log, dt_bias = (
@@ -51,6 +48,10 @@ def _serve_sglang(task: str, arguments: Arguments) -> SlotCall:
         mixed, out = cat([x.flatten(1) for x in (q, k, v)], 1), v.new_empty(v.shape)
         fixed = mixed, a[:, 0], b[:, 0], A_log, dt_bias, k.shape[3] ** -0.5, pool, out
         return lambda slots: decode(*fixed, slots, True)[0]
+    from sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent import (
+        fused_sigmoid_gating_delta_rule_update as update,
+    )
+
     names = "intermediate_states_buffer", "intermediate_state_indices", "retrieve_parent_token"
     options = {name: arguments[name] for name in names}
     options |= {"use_qk_l2norm_in_kernel": True, "disable_state_update": True}

@@ -19,7 +19,7 @@ _COPIES = {"MOV", "CS2R", "LDL"}
 _PACKERS = {"F2FP", "PRMT", "LOP3", "SEL", "LDSM", "LDS", "LDG", "HMUL2", "HFMA2"}
 _WIDTHS = {"128": 4, "4": 4, "64": 2, "2": 2, "WIDE": 2, "CS2R": 2}  # in registers
 _MOVED = "moved"  # from an ordinary register, where it is not followed
-_VERDICT = "fastweight_miscompiles.json"  # beside the kernel, in Triton's cache
+_VERDICT = "fastweight_miscompiles_2.json"  # in Triton's cache. A changed check needs a new name
 
 
 class _Instruction(NamedTuple):
@@ -50,6 +50,12 @@ def _value(known: _Known, operand: str) -> _Value:
     return known.get(operand, {operand})
 
 
+def _upper_half(known: _Known, operand: str) -> _Value:
+    """Of a 64-bit operand, which may be subtracted. Carries are ignored."""
+    value = _value(known, _next(operand.lstrip("-")))
+    return {~x if operand[0] == "-" and isinstance(x, int) else x for x in value}
+
+
 def _sum(values: list[_Value]) -> _Value:
     """Empty, unless all are constants or moved."""
     terms = [term for value in values for term in value]
@@ -72,7 +78,7 @@ def _after(known: _Known, name: str, operands: str) -> _Known:
     elif name in ("UMOV", "UIADD3.X"):
         written[target] = _sum([_value(known, x) for x in sources])
     elif name == "UIADD3.64":
-        written[_next(target)] = _sum([_value(known, _next(x)) for x in sources if x[0] == "U"])
+        written[_next(target)] = _sum([_upper_half(known, x) for x in sources if "UR" in x])
     elif name == "ULOP3.LUT" and sources[3] == "0x3c":
         written[target] = _value(known, sources[0]) ^ _value(known, sources[1])
     return {register: x for register, x in (known | written).items() if x}
