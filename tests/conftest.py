@@ -63,7 +63,7 @@ def _call_as_declared(function, arguments, results, tensors, original=plan._call
 def _fresh_plans(monkeypatch):
     """A plan made under one test's patches must not serve another."""
     monkeypatch.setattr(plan, "_call", _call_as_declared)
-    plan._replay_for.cache_clear()
+    plan.forget_plans()
     backends.warn_once.cache_clear()
 
 

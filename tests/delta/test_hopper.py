@@ -37,7 +37,7 @@ def force(monkeypatch, hopper_backend):
 
         monkeypatch.setattr(backend, "schedule_scans", lambda *_, **__: schedule)
         monkeypatch.setattr(backend, "size_slabs", size)
-        plan._replay_for.cache_clear()
+        plan.forget_plans()
 
     return force
 

@@ -73,7 +73,7 @@ def main():
     assert all(kernel._launch for kernel in used), "a kernel has no direct launch"
 
     compile.KERNELS.clear()
-    plan._replay_for.cache_clear()
+    plan.forget_plans()
     unstable.direct_launcher = lambda *_: None
     assert [launches_of(call) for call in every] == direct
     assert {launch.stream for launches in direct for launch in launches} == {driver.STREAM}

@@ -4,10 +4,11 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
-from support.helpers import assert_identical
+from support.helpers import ON_GPU, assert_identical
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastweight.runtime import backends, plan
+from fastweight.runtime.settings import BACKEND
 from fastweight.testing.accuracy import differentiable
 
 MARGIN = 1 << 15
@@ -74,10 +75,10 @@ def inside_plans(mode):
 @contextmanager
 def unchecked_values():
     """As on a GPU."""
-    plan._replay_for.cache_clear()
+    plan.forget_plans()
     with mock.patch.object(backends, "checks_values", return_value=False):
         yield
-    plan._replay_for.cache_clear()
+    plan.forget_plans()
 
 
 def run_guarded(run, arguments, cotangents):
@@ -87,7 +88,8 @@ def run_guarded(run, arguments, cotangents):
     cotangents = {name: guarded.guard(x).copy_(x) for name, x in cotangents.items()}
     with unchecked_values(), inside_plans(guarded):
         results = run(arguments | inputs, cotangents=cotangents)
-    assert len(guarded.blocks) > len(inputs) + len(cotangents)
+    if not (ON_GPU and BACKEND.get() == "torch"):  # which then allocates nothing but zeros
+        assert len(guarded.blocks) > len(inputs) + len(cotangents)
     guarded.assert_margins_untouched()
     assert_identical(inputs, differentiable(arguments))
     return results

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastweight import use_backend
 from fastweight.bench import timing
 from fastweight.bench.contenders import CONTENDERS, OURS, SlotCall
+from fastweight.runtime.plan import forget_plans
 from fastweight.testing import accuracy
 from fastweight.testing.accuracy import Results, differentiable, evaluate, random_cotangents
 from fastweight.testing.delta import DeltaCase
@@ -102,6 +103,7 @@ def _host_times(job: Job, operator: Any, arguments: Arguments) -> list[float]:
     bare, paired = getattr(operator, "bare", operator), accuracy.with_paired_states(arguments)
     batches = [[paired] * _HOST_CALLS]
     if job.contender == OURS and job.case.function == "chunk_gated_delta_rule":
+        forget_plans()
         counts = range(min(_HOST_CALLS, arguments["v"].shape[1]))
         batches.append([_shortened(arguments, count + 1) for count in counts])
     return [timing.host_us([functools.partial(bare, **x) for x in batch]) for batch in batches]

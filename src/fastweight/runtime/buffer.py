@@ -92,11 +92,9 @@ class Buffer:
         part = take(whole)
         if part.untyped_storage() is not whole.untyped_storage():
             return self.plan.compute(take, self, like=self.new_empty(part.shape))
-        view, skipped, outer = (
-            copy.copy(self),
-            int(part.storage_offset()) * part.itemsize,
-            self.take,
-        )
+        view = copy.copy(self)
+        skipped = int(part.storage_offset()) * part.itemsize
+        outer = self.take
         view.shape, view.strides, view.dtype = part.shape, part.stride(), part.dtype
         view.offset, view.address = self.offset + skipped, (self.address + skipped) % ALIGNMENT
         view.take = take if outer is None else lambda x: take(outer(x))

@@ -7,6 +7,7 @@ pass or raise, and its operators record what is to be done. Later calls only rep
 import functools
 import inspect
 import operator
+import os
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -203,13 +204,17 @@ def _replay_for(
     function: Any, key: Any, names: Any, settings: Any, modes: Any, overlapping: bool
 ) -> Replay:
     """The last values are those of `names`. `modes` are the thread's, which planning may read."""
-    plan = Plan(Settings(*settings), overlapping)
+    variables = (None if x is None else os.fsdecode(x) for x in settings[2:])
+    plan = Plan(Settings(*settings[:2], *variables), overlapping)
     values, plan.given = [_argument(x, plan) for x in key], len(plan.buffers)
     if plan.buffers[0].device.type == "meta":
         raise TypeError
     positional = len(values) - len(names)
     results = function(*values[:positional], **dict(zip(names, values[positional:], strict=True)))
     return Replay(plan, results)
+
+
+forget_plans = _replay_for.cache_clear
 
 
 def look_up(

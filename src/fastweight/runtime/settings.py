@@ -1,6 +1,5 @@
 """What a user sets beside a call's arguments: the back end, batch invariance and checking."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastweight.runtime.unstable import read_variable, variable_key
+
 BACKENDS = ("auto", "torch", "triton", "hopper")
-_VARIABLES = "FASTWEIGHT_BACKEND", "FASTWEIGHT_BATCH_INVARIANT", "FASTWEIGHT_CHECK"
+_VARIABLES = [variable_key(f"FASTWEIGHT_{x}") for x in ("BACKEND", "BATCH_INVARIANT", "CHECK")]
 _lock = threading.Lock()
 
 
@@ -100,5 +101,5 @@ class Settings(NamedTuple):
 
 
 def current_settings() -> tuple[Any, ...]:
-    """The fields of `Settings`."""
-    return BACKEND.get(), INVARIANCE.get(), *map(os.environ.get, _VARIABLES)
+    """The fields of `Settings`, with the variables not yet decoded."""
+    return BACKEND.get(), INVARIANCE.get(), *map(read_variable, _VARIABLES)

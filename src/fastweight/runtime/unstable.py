@@ -1,4 +1,4 @@
-"""Every name that torch and Triton keep private, and the public way for a release that lacks it.
+"""Every private name of torch, Triton or Python, and the public way for a release that lacks it.
 
 Triton's are looked up on use, as importing this library does not import Triton.
 """
@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import operator
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -58,6 +59,9 @@ current_gpu = _of_torch("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _of_torch(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+# `os.environ.get` takes a microsecond to find that a variable is not set. These give bytes or text.
+variable_key = getattr(os.environ, "encodekey", str) if hasattr(os.environ, "_data") else str
+read_variable = getattr(os.environ, "_data", os.environ).get
 
 
 def in_forward_ad() -> bool:

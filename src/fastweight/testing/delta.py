@@ -61,10 +61,8 @@ class DeltaCase(DifferentiableCase):
         number, heads = len(self.lengths), self.value_heads
         tokens = (1, sum(self.lengths)) if self.packed else (number, self.lengths[0])
         q, k = (randn(*tokens, self.key_heads, self.key_dim) for _ in "qk")
-        v, gates = (
-            randn(*tokens, heads, self.value_dim),
-            (heads, self.key_dim)[: 1 + self.channel_gate],
-        )
+        v = randn(*tokens, heads, self.value_dim)
+        gates = (heads, self.key_dim)[: 1 + self.channel_gate]
         g, beta = randn(*tokens, *gates), randn(*tokens, heads)
         dims = self.key_dim, self.value_dim
         state = randn(number, heads, *(dims[::-1] if self.state_v_first else dims))

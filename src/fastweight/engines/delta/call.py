@@ -44,10 +44,8 @@ class Call:
         self.layer = Layer(*sizes, p.v.dtype, p.normalize, p.beta_ceiling, p.state_v_first, aligned)
 
     def cut_into_chunks(self, chunk: int) -> None:
-        self.chunk, self.entries = (
-            chunk,
-            count_entries(self.number, self.tokens, self.packed, chunk),
-        )
+        self.chunk = chunk
+        self.entries = count_entries(self.number, self.tokens, self.packed, chunk)
         self.sequences = sequences_of(self.p, self.entries)
 
     def per_chunk(self, heads: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:

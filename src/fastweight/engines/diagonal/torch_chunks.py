@@ -36,10 +36,8 @@ class Chunks:
     def __init__(self, k: Tensor, g: Tensor, bonus: Tensor | None) -> None:
         self.k, self.exclusive = k, bonus is not None
         self.own_key = k if bonus is None else k * bonus[:, None]
-        self.read, self.write = (
-            torch.ones_like(g) if self.exclusive else g.exp(),
-            torch.ones_like(g),
-        )
+        self.read = torch.ones_like(g) if self.exclusive else g.exp()
+        self.write = torch.ones_like(g)
         self.total, self.levels = g, []
         for half in (1 << level for level in range(g.shape[-2].bit_length() - 1)):
             read, write = _later(self.read, half), _earlier(self.write, half)

@@ -52,10 +52,8 @@ def serve(p: Problem, *fields: Any) -> None:
     sources = targets = tokens.owners
     ends = sequence
     if remembers:
-        targets, parents = (
-            torch.arange(count, device=bank.device) + number + 1,
-            tokens.positions - 1,
-        )
+        targets = torch.arange(count, device=bank.device) + number + 1
+        parents = tokens.positions - 1
         if r.parents is not None:
             parents = _entries(r.parents, tokens.owners, tokens.positions)
         follows = (parents >= 0) & (parents < tokens.positions)

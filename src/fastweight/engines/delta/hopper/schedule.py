@@ -82,10 +82,8 @@ def _choices(
     scans: int, backward: bool, multiprocessors: int
 ) -> list[tuple[float, float, int, int]]:
     """Costs, variants and parts, for any length. Two parts would only run one after the other."""
-    load, counts = (
-        Load(1, 0, scans, backward, multiprocessors, True),
-        (1, *range(3, _MOST_PARTS + 1)),
-    )
+    load = Load(1, 0, scans, backward, multiprocessors, True)
+    counts = (1, *range(3, _MOST_PARTS + 1))
     return [(*load.cost(variant, n), variant, n) for n in counts for variant in (WIDE, NARROW)]
 
 
