@@ -45,6 +45,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_layouts(subject, backend, layout):
     arguments = subject.make((3, 3), packed=False)
     arguments |= LAYOUTS[layout](arguments)
@@ -56,6 +57,7 @@ def test_layouts(subject, backend, layout):
 
 
 @pytest.mark.parametrize("kept", [slice(1), slice(None)], ids=["a sum", "channels"])
+@pytest.mark.slow
 def test_expanded_cotangents(trained, backend, kept):
     arguments = trained.make((3, 3), packed=False)
     expanded = {
@@ -94,6 +96,7 @@ def test_bad_offsets_stay_in_bounds(variant, backend, offsets):
 
 
 @pytest.mark.emulated
+@pytest.mark.slow
 def test_a_nan_sequence_does_not_reach_its_neighbours(subject, backend):
     length = 70 if subject.name.startswith("chunk") else 3
     arguments = subject.make((5, length, 9))

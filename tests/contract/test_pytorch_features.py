@@ -113,6 +113,7 @@ def test_autocast(subject, backend, fresh_compiler, dtype, compiles):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_activation_checkpointing(trained, backend, reentrant):
     arguments = trained.make((3,))
     function, leaves = as_function(trained, arguments)

@@ -53,6 +53,7 @@ SIZES = [
 
 
 @pytest.mark.parametrize(("model", "dims", "dtype", "slots"), SIZES, ids=str)
+@pytest.mark.slow
 def test_head_sizes(portable_backend, model, dims, dtype, slots):
     options = {"heads": 2 if ON_GPU else 1, "group": 1, "slots": slots}
     arguments = make(model, [3, 67], dims, dtype, **options)
