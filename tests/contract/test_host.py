@@ -99,6 +99,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_each_bad_tensor_is_named(subject, backend, fault):
     """After a good call, whose plan must not serve it."""
     good = subject.make((3,))

@@ -70,6 +70,7 @@ def test_expanded_cotangents(trained, backend, kept):
 
 
 @pytest.mark.emulated
+@pytest.mark.slow
 def test_nan_around_every_buffer(variant, backend):
     arguments = variant.make((0, 5, 67 if variant.name.startswith("chunk") else 9, 0))
     results = run_guarded(variant.run, arguments, variant.cotangents(arguments))

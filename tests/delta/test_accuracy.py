@@ -200,6 +200,7 @@ def test_keys_of_one_channel_are_all_correlated(backend):
     assert_accurate(make([3, 67], dims=(1, 1)), slack=4)
 
 
+@pytest.mark.slow
 def test_dg_of_one_undecayed_head_is_accurate_on_average(backend):
     """Such a dg is close to one number, `sum(S * dS)`, which by chance may be near zero.
 

@@ -34,6 +34,7 @@ def test_short_dense_batches(backend, length):
     ids=str,
 )
 @pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.slow
 def test_head_sizes(backend, dims, dtype, v_first):
     heads = (1, 1) if v_first else (1, 2)
     assert_accurate(make([3, 67], heads, dims, dtype, fused=v_first, state_v_first=v_first))

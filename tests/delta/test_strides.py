@@ -47,6 +47,7 @@ COPIED = {
 
 
 @pytest.mark.parametrize("layout", IN_PLACE | COPIED)
+@pytest.mark.slow
 def test_layouts(backend, layout):
     arguments = make([70, 70], dims=small_dims(backend), packed=False)
     assert_accurate(arguments | (IN_PLACE | COPIED)[layout](arguments))

@@ -117,6 +117,7 @@ GATES = {
     ("model", "dtype"), [("rwkv6", "bf16"), ("gsa", "bf16"), ("gla", "fp16"), ("gla", "fp32")]
 )
 @pytest.mark.parametrize("gates", GATES)
+@pytest.mark.slow
 def test_any_gate(portable_backend, model, dtype, gates):
     torch.manual_seed(0)
     length, change = GATES[gates]
