@@ -55,7 +55,8 @@ def races_with_prefetch(compiled):
 def run(fields):
     """Launch the kernels of a case, and return it."""
     fields = {"lengths": (70, 70)} | fields
-    record, backend = RECORDS[fields.pop("operator")], fields.pop("backend", "triton")
+    record = RECORDS[fields.pop("operator", "chunk_gated_delta_rule")]
+    backend = fields.pop("backend", "triton")
     case = record.case.but(**fields | {"lengths": tuple(fields["lengths"])})
     with use_backend(backend):
         case.run(case.arguments("cpu"))

@@ -42,10 +42,10 @@ LAYERS = [
 
 def serve(lengths, layer):
     """Chains and trees, with a slot and a row of padding."""
-    places = [*range(len(lengths) - 1), -1]
+    slots = [*range(len(lengths) - 1), -1]
     for tree in False, True:
-        assert_update(make_update(lengths, places, places, tree, **layer))
-    drafts = make_update(lengths, places, tree=True, **layer)
+        assert_update(make_update(lengths, slots, slots, tree, **layer))
+    drafts = make_update(lengths, slots, tree=True, **layer)
     assert_verify(drafts)
     assert_commit(drafts, [length - 1 for length in lengths])
 
