@@ -7,7 +7,6 @@ pass or raise, and its operators record what is to be done. Later calls only rep
 import functools
 import inspect
 import operator
-import os
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -204,8 +203,7 @@ def _replay_for(
     function: Any, key: Any, names: Any, settings: Any, modes: Any, overlapping: bool
 ) -> Replay:
     """The last values are those of `names`. `modes` are the thread's, which planning may read."""
-    variables = (None if x is None else os.fsdecode(x) for x in settings[2:])
-    plan = Plan(Settings(*settings[:2], *variables), overlapping)
+    plan = Plan(Settings.decoded(*settings), overlapping)
     values, plan.given = [_argument(x, plan) for x in key], len(plan.buffers)
     if plan.buffers[0].device.type == "meta":
         raise TypeError

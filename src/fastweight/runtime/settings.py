@@ -1,5 +1,6 @@
 """What a user sets beside a call's arguments: the back end, batch invariance and checking."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -91,6 +92,10 @@ class Settings(NamedTuple):
     invariant_variable: str | None
     check_variable: str | None
 
+    @classmethod
+    def decoded(cls, forced: str | None, invariant: bool | None, *variables: Any) -> "Settings":
+        return cls(forced, invariant, *(None if x is None else os.fsdecode(x) for x in variables))
+
     def default_backend(self) -> str:
         return _known(self.backend_variable or "auto", "FASTWEIGHT_BACKEND")
 
@@ -101,5 +106,5 @@ class Settings(NamedTuple):
 
 
 def current_settings() -> tuple[Any, ...]:
-    """The fields of `Settings`, with the variables not yet decoded."""
+    """What `Settings.decoded` takes."""
     return BACKEND.get(), INVARIANCE.get(), *map(read_variable, _VARIABLES)
