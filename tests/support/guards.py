@@ -88,7 +88,8 @@ def run_guarded(run, arguments, cotangents):
     cotangents = {name: guarded.guard(x).copy_(x) for name, x in cotangents.items()}
     with unchecked_values(), inside_plans(guarded):
         results = run(arguments | inputs, cotangents=cotangents)
-    if not (ON_GPU and BACKEND.get() == "torch"):  # which then allocates nothing but zeros
+    # On a GPU, the packed delta rule in PyTorch allocates nothing but zeros.
+    if not (ON_GPU and BACKEND.get() == "torch" and "beta" in arguments):
         assert len(guarded.blocks) > len(inputs) + len(cotangents)
     guarded.assert_margins_untouched()
     assert_identical(inputs, differentiable(arguments))
