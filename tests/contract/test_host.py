@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support.helpers import assert_identical
+from support.helpers import assert_identical, with_spare_tokens
 
 from fastweight.runtime import checks
 from fastweight.testing.accuracy import INITIAL_PAIR, differentiable
@@ -124,3 +124,14 @@ def test_each_bad_tensor_is_named(subject, backend, fault):
         with pytest.raises(ValueError, match=f"^{re.escape(shown)}: expected .*, got "):
             subject.run(good, spoiled)
     assert_identical(differentiable(good), differentiable(subject.make((3,))))
+
+
+def test_a_positive_gate_is_refused_on_request(subject, backend, monkeypatch):
+    arguments = with_spare_tokens(subject.make((2, 1)), 2)
+    name = "w" if "w" in arguments else "g"
+    arguments[name][0, 3:] = 0.3
+    monkeypatch.setenv("FASTWEIGHT_CHECK", "1")
+    assert subject.run(arguments, cotangents={})["o"].isfinite().all()
+    arguments[name][0, 2, 1 % arguments[name].shape[2]] = 0.3
+    with pytest.raises(ValueError, match=f"{name}: expected log gates of at most 0, got 0.3.* 2 "):
+        subject.run(arguments, cotangents={})

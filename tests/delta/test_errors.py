@@ -50,8 +50,11 @@ BAD = [
         {"cu_seqlens": offsets(0, 4, 10).to("meta")},
         f"cu_seqlens: expected device {DEVICE}, got meta",
     ),
-    ({"cu_seqlens": offsets(1, 4, 10)}, "cu_seqlens: expected offsets from 0 to T=10, got 1 to 10"),
-    ({"cu_seqlens": offsets(0, 4, 9)}, "cu_seqlens: expected offsets from 0 to T=10, got 0 to 9"),
+    (
+        {"cu_seqlens": offsets(1, 4, 10)},
+        "cu_seqlens: expected offsets from 0 to at most T=10, got 1 to 10",
+    ),
+    ({"cu_seqlens": offsets(0, 4, 11)}, "offsets from 0 to at most T=10, got 0 to 11"),
     ({"cu_seqlens": offsets(0, 12, 10)}, "never decrease, got 10 after 12 at index 2"),
     ({"use_gate_in_kernel": True}, "A_log: expected a tensor [Hv], got NoneType"),
     ({"use_gate_in_kernel": True, "A_log": zeros(2)}, "A_log: expected shape [Hv=4], got [2]"),

@@ -15,7 +15,7 @@ from support.helpers import (
 from support.strategies import LENGTHS, SEEDS, quick
 
 from fastweight import chunk_gated_delta_rule, use_backend
-from fastweight.testing.accuracy import evaluate_exactly, random_cotangents
+from fastweight.testing.accuracy import bound, evaluate_exactly, random_cotangents
 from fastweight.testing.check import backend_for
 
 
@@ -52,11 +52,18 @@ def test_any_packing_and_gate_strength(backend, lengths, seed, strength, finest)
     assert_accurate(arguments | {"g": arguments["g"] * strength})
 
 
-@pytest.mark.xfail(
-    reason="dg nearly cancels, and its error is 1.59e-2", raises=AssertionError, strict=not ON_GPU
-)
 def test_dg_of_one_undecayed_head(triton_backend):
-    assert_accurate(make([128], seed=13409))
+    """It is nearly `sum(S ⊙ dS')`, which cancels here. So it is judged against that sum's terms."""
+    arguments = make([128], seed=13409)
+    cotangents = random_cotangents(arguments)
+    results, exact = run(arguments), evaluate_exactly(arguments, cotangents)
+    terms = (exact["final_state"] * cotangents["final_state"].cpu())[0, 0].norm()
+    dg, exact_dg = results["dg"][0, :, 0].cpu(), exact["dg"][0, :, 0]
+    assert exact_dg.square().mean().sqrt() < terms / 4
+    assert (dg - exact_dg).square().mean().sqrt() < bound("o", torch.bfloat16) * terms
+    for x in results, exact:
+        x["dg"] = x["dg"][..., 1:]
+    assert_within_bounds(results, exact, torch.bfloat16)
 
 
 @pytest.mark.slow

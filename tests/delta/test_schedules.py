@@ -4,16 +4,15 @@ import dataclasses
 
 import pytest
 import torch
+from support.guards import as_on_a_device
 from support.helpers import DEVICE, ON_GPU, assert_accurate, make
 
 pytest.importorskip("triton")
 
 from fastweight import use_backend
-from fastweight.engines.delta import torch_backend
 from fastweight.engines.delta import triton_backend as kernels
 from fastweight.engines.delta.config import Layer, choose_configs
 from fastweight.engines.delta.schedule import ScanSchedule, schedule_scan
-from fastweight.runtime.chunks import gathered_visits
 from fastweight.runtime.device import TARGETS, target_of
 
 
@@ -100,10 +99,6 @@ def test_variants_share_their_workspace_layout():
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp64"])
-def test_the_pytorch_plan_for_offsets_on_a_device(monkeypatch, dtype):
-    def plan(batch, tokens, offsets, chunk, lanes):
-        return gathered_visits(tokens, offsets, chunk)
-
-    monkeypatch.setattr(torch_backend, "plan_visits", plan)
-    with use_backend("torch"):
+def test_the_pytorch_plan_for_offsets_on_a_device(dtype):
+    with use_backend("torch"), as_on_a_device():
         assert_accurate(make([0, 64, 0, 6, 130, 56, 0], dtype=dtype, fused=True))

@@ -34,7 +34,7 @@ BAD = [
     ("rwkv6", {"w": zeros(1, 10, 2, 8, device="meta")}, f"w: expected device {DEVICE}, got meta"),
     ("rwkv6", {"u": zeros(16)}, "u: expected shape [H=2, K=8], got [16]"),
     ("rwkv6", {"u": None}, "u: expected a tensor [H, K], got NoneType"),
-    ("rwkv6", {"cu_seqlens": offsets(0, 4, 9)}, "cu_seqlens: expected offsets from 0 to T=10, got"),
+    ("rwkv6", {"cu_seqlens": offsets(0, 4, 11)}, "cu_seqlens: expected offsets from 0 to at most"),
     ("gsa", {"cu_seqlens": offsets(0, 12, 10)}, "never decrease, got 10 after 12 at index 2"),
     ("gsa", {"k": zeros(1, 10, 3, 8)}, "q: expected a multiple of the 3 heads of k, got 2 heads"),
     (

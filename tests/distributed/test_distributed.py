@@ -1,7 +1,9 @@
 """Context parallelism and sharded heads, over 2 and 4 processes."""
 
 import functools
+import os
 import random
+import re
 from contextlib import nullcontext
 from itertools import pairwise
 from unittest import mock
@@ -10,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import diagonal, helpers
-from support.helpers import DEVICE, ON_GPU, TOKENWISE, assert_within_bounds
+from support.helpers import DEVICE, ON_GPU, TOKENWISE, assert_within_bounds, with_spare_tokens
 from support.ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
@@ -33,7 +35,7 @@ def ranks(request, tmp_path_factory):
     processes.close()
 
 
-def make(model, lengths, dtype=EXACT, drop=(), **fields):
+def make(model, lengths, dtype=EXACT, drop=(), spare=0, **fields):
     """Gates are weak, so that all history counts, and differ by head."""
     small = None if ON_GPU else (12, 8)
     if model == "gated_delta_rule":
@@ -47,6 +49,7 @@ def make(model, lengths, dtype=EXACT, drop=(), **fields):
         gate *= torch.linspace(0.01, 0.1, gate.shape[-1], device=DEVICE)
     if model == "gated_delta_rule":  # and so are the writes, which also erase
         arguments["beta"].sub_(2) if "A_log" in arguments else arguments["beta"].div_(4)
+    arguments = with_spare_tokens(arguments, spare)
     return {name: x for name, x in arguments.items() if name not in drop}
 
 
@@ -66,6 +69,7 @@ def run_rank(model, counts, *case, blind=False, wrap=None, options=None, group=N
     arguments, rank = make(model, *case, **fields) | (options or {}), dist.get_rank(group)
     weight = 2 * (rank + 1) / (len(counts) * (len(counts) + 1))
     cotangents = {n: x if n == "o" else x.double() * weight for n, x in cotangents_of(arguments)}
+    cotangents["o"][:, sum(counts) - fields.get("spare", 0) :] = torch.nan
     extra = {"group": group, "lengths": None if len(set(counts)) == 1 else counts}
     if ON_GPU and "cu_seqlens" in arguments and not blind:
         extra["cu_seqlens_cpu"] = arguments["cu_seqlens"].cpu()
@@ -97,7 +101,7 @@ def assert_whole(parts, model, *case, options=None, **fields):
 
 
 def assert_exact(ranks, model, lengths, counts=None, blind=False, wrap=None, **fields):
-    tokens = sum(lengths) if fields.get("packed", True) else lengths[0]
+    tokens = sum(lengths) + fields.get("spare", 0) if fields.get("packed", True) else lengths[0]
     counts = counts or [tokens // ranks.size] * ranks.size
     parts = ranks.run(run_rank, model, counts, lengths, blind=blind, wrap=wrap, **fields)
     assert_whole(parts, model, lengths, **fields)
@@ -124,6 +128,27 @@ def test_packed_sequences_cross_ranks(ranks, model, lengths, blind):
 @pytest.mark.parametrize("blind", [False, True])
 def test_long_packed_sequences_in_16_bits(ranks, model, blind):
     assert_exact(ranks, model, (70, 500, 30), dtype="bf16", blind=blind)
+
+
+@each_model
+@pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.parametrize("lengths", [(10, 20, 0), (5, 7), (0,)], ids=str)
+def test_spare_tokens_on_some_ranks(ranks, model, lengths, blind):
+    assert_exact(ranks, model, lengths, blind=blind, spare=48 - sum(lengths))
+
+
+def run_beyond_fp16():
+    """The state that the second rank gets is 100,000."""
+    k, v = (torch.full((1, 40, 1, 16), 50.0, dtype=torch.float16, device=DEVICE) for _ in "kv")
+    with fastweight.use_backend("torch"):
+        return distributed.chunk_gla(k / 1024, k, v, 0 * k, scale=1 / 16)[0].cpu()
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_a_state_beyond_the_range_of_fp16(ranks):
+    exact = torch.arange(1, 81).double().view(1, 80, 1, 1).expand(-1, -1, -1, 16) * 50**3 / 1024
+    o = torch.cat(ranks.run(run_beyond_fp16), 1)
+    assert_within_bounds({"o": o}, {"o": exact}, torch.float16)
 
 
 @each_model
@@ -251,9 +276,42 @@ def refusal_of_offsets(*values):
 @pytest.mark.parametrize("ranks", [2], indirect=True)
 def test_offsets_are_those_of_the_whole_batch(ranks):
     assert all(
-        "up to 4, the tokens of all ranks" in x for x in ranks.run(refusal_of_offsets, 0, 1, 2)
+        "up to 4, the tokens of all ranks" in x for x in ranks.run(refusal_of_offsets, 0, 1, 5)
     )
     assert all("never decrease" in x for x in ranks.run(refusal_of_offsets, 0, 5, 4))
+
+
+DISAGREEMENTS = {
+    "cu_seqlens: expected the same on all ranks ([0, 3, 8] on rank 0), got [0, 5, 8] on rank 1": (
+        lambda a: {"cu_seqlens": helpers.offsets(0, 5, 8)}
+    ),
+    "scale: expected the same": lambda a: {"scale": 2.0},
+    "use_qk_l2norm_in_kernel: expected the same": lambda a: {"use_qk_l2norm_in_kernel": True},
+    "output_final_state: expected the same": lambda a: {"output_final_state": False},
+    "initial_state: expected the same": lambda a: {"initial_state": None},
+    "q: expected the same": lambda a: {name: a[name][:, :, :1] for name in "qk"},
+    "lengths: expected the same": lambda a: {"lengths": [4, 4]},
+    "lengths: expected the tokens that each rank holds, [4, 3]": (
+        lambda a: {name: x[:, :3] for name, x in a.items() if name in TOKENWISE}
+    ),
+    "g: expected log gates of at most 0": lambda a: {"g": a["g"] + 0.3},
+}
+
+
+def disagree():
+    """After each refusal, the ranks are still in step."""
+    rank, model = dist.get_rank(), "gated_delta_rule"
+    own = own_part(make(model, (3, 5)), [4, 4], rank)
+    with mock.patch.dict(os.environ, FASTWEIGHT_CHECK="1"):
+        for message, change in DISAGREEMENTS.items():
+            with pytest.raises(ValueError, match=re.escape(message)):
+                distributed.chunk_gated_delta_rule(**own | (change(own) if rank else {}))
+        return run_rank(model, [5, 3], (3, 5))
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_ranks_that_disagree_are_refused_on_request(ranks):
+    assert_whole(ranks.run(disagree), "gated_delta_rule", (3, 5))
 
 
 def test_without_a_process_group():

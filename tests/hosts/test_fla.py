@@ -90,6 +90,19 @@ def test_any_other_call_goes_to_fla(install):
                 gla.fused_recurrent_gla(q, k, k, k, *extra, **keywords)
 
 
+def test_any_layer_that_calls_one_of_our_operators(install):
+    kda = "def fused_recurrent_kda(q, k, v, g, beta, lower_bound=None): return 'theirs'"
+    modules = install({"hgrn2": STAND_INS["gla"], "kda": kda, "mamba": "def scan(): ..."})
+    q, k, v, _, beta = map(helpers.make([5], heads=(2, 2)).get, ["q", "k", "v", "g", "beta"])
+    with fastweight.patch_fla() as patch:
+        names = "hgrn2.chunk_gla", "hgrn2.fused_recurrent_gla", "kda.fused_recurrent_kda"
+        assert patch.replaced == [f"fla.layers.{name}" for name in names]
+        tokens = q, k, v, -k.abs(), beta
+        o, _ = modules[1].fused_recurrent_kda(*tokens)
+        assert torch.equal(o, fastweight.fused_recurrent_kda(*tokens)[0])
+        assert modules[1].fused_recurrent_kda(*tokens, lower_bound=-5.0) == "theirs"
+
+
 def test_a_patched_function_compiles_though_theirs_does_not(install):
     _, gla, _ = install(STAND_INS)
     gla.fused_recurrent_gla = torch.compiler.disable(gla.fused_recurrent_gla)
@@ -115,7 +128,16 @@ LAYERS = {
     "GatedLinearAttention": {},
     "GatedSlotAttention": {"num_slots": 64},
     "RWKV6Attention": {"num_heads": 8, "expand_k": 1.0},
+    "GatedDeltaProduct": {"head_dim": 128, "num_heads": 4, "expand_v": 1},
+    "HGRN2Attention": {},
+    "KimiDeltaAttention": {"head_dim": 128, "num_heads": 4},
+    "MomAttention": {"head_dim": 128, "num_heads": 4, "expand_v": 1, "num_memories": 2},
+    "Raven": {"num_slots": 64, "add_gumbel_noise": False},
+    "RodimusAttention": {},
 }
+
+
+DECODE_ONLY = "GatedDeltaProduct", "KimiDeltaAttention"  # their chunked operators are fla's
 
 
 def use_layer(layer):
@@ -125,21 +147,24 @@ def use_layer(layer):
     torch.manual_seed(1)
     x, cotangent = torch.randn(2, 2, 300, 512, dtype=torch.bfloat16, device=DEVICE)
     results, offsets = {}, helpers.offsets(0, 70, 75, 300)
-    for name, rows, packing in ("dense", 2, {}), ("packed", 1, {"cu_seqlens": offsets}):
+    trains = type(layer).__name__ not in DECODE_ONLY
+    for name, rows, packing in [("dense", 2, {}), ("packed", 1, {"cu_seqlens": offsets})] * trains:
         leaves = {"x": x[:rows].requires_grad_(), **dict(layer.named_parameters())}
         results[name] = layer(leaves["x"], **packing)[0]
-        gradients = torch.autograd.grad(results[name], list(leaves.values()), cotangent[:rows])
+        gradients = torch.autograd.grad(
+            results[name], list(leaves.values()), cotangent[:rows], materialize_grads=True
+        )
         results |= {f"{name} d{n}": d for n, d in zip(leaves, gradients, strict=True)}
     cache = Cache()
     with torch.no_grad():
-        for n, piece in enumerate(x.split([290, 1, 1, 8], 1)):
+        for n, piece in enumerate(x.split([290, 1, 1, 8], 1)[not trains :]):
             results[f"step {n}"] = layer.eval()(piece, past_key_values=cache, use_cache=True)[0]
     states = cache[0]["recurrent_state"]
     results |= {
         f"state {n}": x for n, x in enumerate([states] if torch.is_tensor(states) else states)
     }
     layer.train()
-    return {name: x.detach() for name, x in results.items()}
+    return {name: x.detach() for name, x in results.items() if x is not None}
 
 
 @pytest.mark.gpu

@@ -1,50 +1,24 @@
 """`patch_transformers`, on small randomly initialised models."""
 
-import inspect
 import sys
 import types
 
 import pytest
 import torch
-from support.helpers import DEVICE
+from support.helpers import DEVICE, ROOT
+from support.models import (
+    MODELS,
+    assert_agree,
+    build,
+    each_model,
+    gradients_of,
+    text,
+    transformers,
+    unpatched_is_pytorch,  # noqa: F401
+)
 
 import fastweight
 from fastweight.integrations import transformers as integration
-
-transformers = pytest.importorskip("transformers")
-
-SIZES = {
-    **{"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3},
-    **{"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16},
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    **{"linear_key_head_dim": 16, "linear_value_head_dim": 8},
-    **{"pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.2},
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-}
-EXPERTS = {
-    **{"num_experts": 2, "num_experts_per_tok": 2},
-    **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
-}
-MODELS = {"qwen3_next": EXPERTS, "qwen3_5_text": {}, "qwen3_5_moe_text": EXPERTS, "olmo_hybrid": {}}
-each_model = pytest.mark.parametrize("kind", MODELS)
-
-
-@pytest.fixture(autouse=True)
-def _unpatched_is_pytorch(monkeypatch):
-    """Where fla is installed, the models would call it, even on a CPU."""
-    for module in integration._modules():
-        for name in integration._CHUNKED, integration._RECURRENT:
-            monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
-
-
-def build(kind):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS[kind])
-    return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
-
-
-def text(*shape):
-    return torch.randint(1, 64, shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
 
 
 @pytest.fixture
@@ -66,44 +40,103 @@ def test_logits_gradients_and_greedy_text(kind, calls):
     def results(model):
         tokens = text(2, 70)
         output = model(tokens, labels=tokens, use_cache=False)
-        gradients = torch.autograd.grad(output.loss, list(model.parameters()))
+        gradients = torch.autograd.grad(output.loss, [*model.parameters()], materialize_grads=True)
         generated = model.generate(tokens[:, :9], max_new_tokens=6, do_sample=False)
         return output.logits, gradients, generated
 
     before = build(kind)
-    expected = results(before)
+    expected, layers = results(before), before.config.layer_types.count("linear_attention")
     with fastweight.patch_transformers():
         for model in before, build(kind):
             calls.clear()
             torch.testing.assert_close(results(model), expected, atol=1e-3, rtol=1e-3)
-            assert calls.count("chunk_gated_delta_rule") == 4
-            assert calls.count("fused_recurrent_gated_delta_rule") == 10
+            assert calls.count("chunk_gated_delta_rule") == 2 * layers
+            assert calls.count("fused_recurrent_gated_delta_rule") == 5 * layers
     calls.clear()
     torch.testing.assert_close(results(before), expected)
     assert not calls
 
 
-@each_model
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_packed_sequences_stay_apart(kind, use_cache):
-    model, lengths = build(kind), [5, 1, 70, 2]
-    tokens, counts = text(1, sum(lengths)), torch.tensor(lengths, device=DEVICE)
-    alone = torch.cat([model(piece).logits for piece in tokens.split(lengths, 1)], 1)
-    offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-    owners = torch.repeat_interleave(counts)
-    positions = torch.arange(sum(lengths), device=DEVICE) - offsets[owners]
-    allowed = (owners[:, None] == owners).tril()[None, None]  # for the layer of full attention
-    packing = {"cu_seq_lens_q": offsets, "seq_idx": owners[None].int(), "use_cache": use_cache}
-    masks = {"full_attention": allowed, "linear_attention": None}
+@pytest.mark.parametrize("lengths", [(25, 15), (25, 1, 14)], ids=str)
+def test_training_in_segments_through_one_cache(lengths):
+    model, tokens = build(), text(2, 40)
+    expected = gradients_of(model, model(tokens, use_cache=False).logits)
     with fastweight.patch_transformers():
-        packed = model(tokens, attention_mask=masks, position_ids=positions[None], **packing).logits
-    torch.testing.assert_close(packed, alone, atol=1e-3, rtol=1e-3)
+        cache = transformers.DynamicCache(config=model.config)
+        pieces = [model(x, past_key_values=cache).logits for x in tokens.split(lengths, 1)]
+        assert_agree(gradients_of(model, torch.cat(pieces, 1)), expected)
 
 
-def test_packing_without_offsets_is_refused():
-    rule = integration._adapted(fastweight.chunk_gated_delta_rule)
-    with pytest.raises(ValueError, match="cu_seq_lens_q: expected the offsets of a packed batch"):
-        rule(*[None] * 5, seq_idx=torch.zeros(1, 3))
+def test_left_padding_and_images_are_not_packing():
+    model, tokens = build(), text(2, 12)
+    mask = (torch.arange(12, device=DEVICE) >= torch.tensor([[0], [5]], device=DEVICE)).long()
+    positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
+    planes = torch.tensor([0, 1, 2, 2, 2, 2, 4, 0, 0, 7, 8, 9], device=DEVICE).expand(3, 2, -1)
+    with_text = torch.cat([positions[:1].expand(1, 2, -1), planes])
+
+    def logits():
+        calls = [{"attention_mask": mask, "position_ids": positions}]
+        calls += [{"position_ids": x} for x in (planes, with_text)]
+        return [model(tokens, **call, use_cache=False).logits for call in calls]
+
+    expected = logits()
+    with fastweight.patch_transformers():
+        assert_agree(logits(), expected)
+
+
+def test_the_patch_lists_what_it_replaced():
+    with fastweight.patch_transformers() as patch:
+        names, shown = patch.replaced, repr(patch)
+        assert fastweight.patch_transformers().replaced == []
+    prefix = "transformers.models.qwen3_5.modeling_qwen3_5."
+    assert {name.removeprefix(prefix) for name in names if name.startswith(prefix)} == {
+        *(integration._CHUNKED, integration._RECURRENT, "causal_conv1d_fn"),
+        *("Qwen3_5GatedDeltaNet.forward", "Qwen3_5TextModel.forward"),
+    }
+    assert all(name in shown for name in names)
+    assert patch.replaced == []
+    covered = {name.split(".")[2] for name in names if name.startswith("transformers.")}
+    assert covered == {kind.removesuffix("_text") for kind in MODELS}
+    docs = (ROOT / "docs" / "migrating.md").read_text(encoding="utf-8")
+    assert all(f"`{name}`" in docs for name in covered)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_layer_exports_to_onnx_as_before(dynamo, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    layer, x = build().model.layers[0].linear_attn.cpu(), torch.randn(1, 9, 32)
+
+    def exported():
+        try:
+            torch.onnx.export(
+                layer,
+                (x,),
+                tmp_path / "layer.onnx",
+                dynamo=dynamo,
+                input_names=["x"],
+                optimize=False,
+            )
+        except torch.onnx.errors.UnsupportedOperatorError as error:
+            return str(error)
+        return runtime.InferenceSession(tmp_path / "layer.onnx").run(None, {"x": x.numpy()})[0]
+
+    with fastweight.patch_transformers():
+        patched = exported()
+    if isinstance(patched, str):  # the older exporter lacks an operator that transformers uses
+        assert not dynamo
+        assert patched == exported()
+    else:
+        assert_agree(torch.from_numpy(patched), layer(x))
+
+
+@pytest.mark.slow
+def test_torch_export_keeps_the_operator():
+    layer, x = build().model.layers[0].linear_attn, torch.randn(1, 9, 32, device=DEVICE)
+    with fastweight.patch_transformers():
+        program = torch.export.export(layer, (x,))
+    assert "fastweight.gated_delta_rule" in program.graph_module.code
+    assert_agree(program.module()(x), layer(x))
 
 
 @pytest.mark.parametrize("tokens", [0, 3])

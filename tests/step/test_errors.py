@@ -62,7 +62,7 @@ BAD = [
     (PARENTS, lambda x: x[0], r"shape \[N=2, tokens\]"),
     (PARENTS, lambda x: x * 0 + 1, r"-1 or an earlier token, got 1 at \[0, 1\]"),
     (PARENTS, lambda x: x * 0 - 2, "-1 or an earlier token, got -2"),
-    ("cu_seqlens", lambda x: x - (x > 3).long(), "offsets from 0 to T=6"),
+    ("cu_seqlens", lambda x: x + (x > 3).long(), "offsets from 0 to at most T=6"),
     ("cu_seqlens", lambda x: x - (x == 3).long(), r"lengths of at most 3 .*, got 4 at \[1\]"),
     ("out", lambda x: torch.zeros(1, 6, 2, 16, device=DEVICE), "dtype"),
 ]

@@ -4,10 +4,9 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
-from support.helpers import ON_GPU, assert_identical
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastweight.runtime import backends, plan
+from fastweight.runtime import backends, chunks, plan
 from fastweight.runtime.settings import BACKEND
 from fastweight.testing.accuracy import differentiable
 
@@ -81,6 +80,22 @@ def unchecked_values():
     plan.forget_plans()
 
 
+@contextmanager
+def as_on_a_device():
+    """The PyTorch back ends then leave lengths and slots unread, and take the paths for that."""
+
+    def visits(batch, tokens, offsets, chunk, lanes):
+        if offsets is None:
+            return chunks.plan_visits(batch, tokens, None, chunk, lanes)
+        return chunks.gathered_visits(tokens, offsets, chunk)
+
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
+        mock.patch("fastweight.engines.delta.torch_backend.plan_visits", visits),
+    ):
+        yield
+
+
 def run_guarded(run, arguments, cotangents):
     """`run(arguments, cotangents=...)` past the checks of values, with NaN around every buffer."""
     guarded = Guarded()
@@ -88,9 +103,9 @@ def run_guarded(run, arguments, cotangents):
     cotangents = {name: guarded.guard(x).copy_(x) for name, x in cotangents.items()}
     with unchecked_values(), inside_plans(guarded):
         results = run(arguments | inputs, cotangents=cotangents)
-    # On a GPU, the packed delta rule in PyTorch allocates nothing but zeros.
-    if not (ON_GPU and BACKEND.get() == "torch" and "beta" in arguments):
+    # PyTorch may allocate nothing but zeros, and the results of arithmetic.
+    if BACKEND.get() != "torch":
         assert len(guarded.blocks) > len(inputs) + len(cotangents)
     guarded.assert_margins_untouched()
-    assert_identical(inputs, differentiable(arguments))
+    torch.testing.assert_close(inputs, differentiable(arguments), rtol=0, atol=0, equal_nan=True)
     return results

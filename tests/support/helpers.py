@@ -42,6 +42,16 @@ def offsets(*values, dtype=torch.int64):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
+def with_spare_tokens(tensors, count):
+    """With so many more tokens, which are NaN."""
+
+    def longer(x):
+        return torch.cat([x, x.new_full((x.shape[0], count, *x.shape[2:]), torch.nan)], 1)
+
+    tokenwise = {name for name, x in tensors.items() if name in TOKENWISE and x is not None}
+    return tensors | {name: longer(tensors[name]) for name in tokenwise if count}
+
+
 def small_dims(backend):
     """The quickest head sizes that a back end serves."""
     return (128, 128) if backend == "hopper" else (64, 64)

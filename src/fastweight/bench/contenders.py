@@ -77,7 +77,7 @@ def _serve_flashinfer(task: str, arguments: Arguments) -> SlotCall:
     return lambda slots: kernel(**fixed, initial_state_indices=slots)[0]
 
 
-OURS = "fastweight"
+OURS, LOOP = "fastweight", "loop"  # the second is the token loop of `reference`
 
 
 class Contender(NamedTuple):
@@ -90,6 +90,7 @@ class Contender(NamedTuple):
     needs_gpu: bool = True
     has_backward: bool = True
     has_all: bool = False  # every model and form, and fused gates
+    forms: tuple[str, ...] = ("chunk_gated_delta_rule",)  # or else these, with plain gates
     server: Server | None = None
     tasks: tuple[str, ...] = ()  # those that its server does
 
@@ -127,11 +128,29 @@ def _flashinfer_arguments(arguments: Arguments) -> Arguments:
     return converted | {"g": converted["g"].exp(), "initial_state": state}
 
 
-def _transformers(_: Any) -> Operator:
+def _fallback(form: str) -> Operator:
+    """The PyTorch function of transformers. Its decorator would hand the call to fla."""
     from transformers.models.qwen3_next import modeling_qwen3_next
 
-    # Its decorator would hand the call to fla.
-    fallback = inspect.unwrap(modeling_qwen3_next.torch_chunk_gated_delta_rule)
+    return inspect.unwrap(getattr(modeling_qwen3_next, f"torch_{form}_gated_delta_rule"))
+
+
+def _serve_transformers(task: str, arguments: Arguments) -> SlotCall:
+    """It has no pool, so the states are gathered and put back."""
+    step, pool = _fallback("recurrent"), arguments["initial_state_source"]
+    tokens = [arguments[name] for name in ("q", "k", "v", "g", "beta")]
+
+    def call(slots: Tensor) -> Tensor:
+        o, pool[slots] = step(*tokens, initial_state=pool[slots], output_final_state=True)
+        return o
+
+    return call
+
+
+def _transformers(case: Any) -> Operator:
+    fallback = _fallback("recurrent" if case.recurrent else "chunk")
+    if not case.packed:
+        return lambda q, k, v, **others: fallback(q, k, v, **others)
 
     def operator(
         q: Tensor,
@@ -160,6 +179,8 @@ def _transformers(_: Any) -> Operator:
 
 
 def _transformers_arguments(arguments: Arguments) -> Arguments:
+    if "cu_seqlens" not in arguments:
+        return arguments
     tensors = {name: arguments[name] for name in ("q", "k", "v", "g", "beta", "initial_state")}
     return tensors | {"offsets": arguments["cu_seqlens"].tolist()}
 
@@ -187,7 +208,15 @@ CONTENDERS = {
     ),
     "sglang": Contender("sglang", "sglang", None, server=_serve_sglang, tasks=(DECODE, SNAPSHOTS)),
     "transformers": Contender(
-        "transformers", "transformers", _transformers, _transformers_arguments, needs_gpu=False
+        "transformers",
+        "transformers",
+        _transformers,
+        _transformers_arguments,
+        needs_gpu=False,
+        forms=("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"),
+        server=_serve_transformers,
+        tasks=(DECODE,),
     ),
+    LOOP: Contender(OURS, OURS, lambda case: case.reference, needs_gpu=False, has_all=True),
 }
 PEERS = tuple(name for name in CONTENDERS if name != OURS)

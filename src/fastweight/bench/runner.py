@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from fastweight.bench.contenders import CONTENDERS
+from fastweight.bench.contenders import CONTENDERS, LOOP
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
@@ -34,17 +34,26 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "not installed"
     if contender.needs_gpu and device.type != "cuda":
         return "needs a GPU"
-    if isinstance(job.case, ServingCase):
-        return None if job.case.task in contender.tasks else "has no such serving task"
+    if isinstance(case := job.case, ServingCase):
+        if case.task not in contender.tasks:
+            return "has no such serving task"
+        takes_raw = contender.needs_gpu or contender.has_all
+        return None if takes_raw or not case.batch.fused else "not timed with fused gates"
     if contender.load is None:
         return "timed on serving only"
     if job.backward and not contender.has_backward:
         return "has no backward"
+    if job.contender == LOOP and (device.type != "cpu" or max(case.lengths) > 1):
+        return "timed on decoding on a CPU only"
     if contender.has_all:
         return None
-    if not isinstance(job.case, DeltaCase) or job.case.function != "chunk_gated_delta_rule":
-        return "has only the chunked delta rule"
-    return "not timed with fused gates" if job.case.fused else None
+    if not isinstance(case, DeltaCase) or case.function not in contender.forms:
+        return (
+            "has only the delta rule"
+            if len(contender.forms) > 1
+            else "has only the chunked delta rule"
+        )
+    return "not timed with fused gates" if case.fused else None
 
 
 def _kernel_set(job: Job) -> Hashable:

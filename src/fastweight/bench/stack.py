@@ -18,7 +18,8 @@ from fastweight.bench.runner import progress
 from fastweight.bench.timing import peak_mib, wall_ms
 from fastweight.testing.delta import DeltaCase
 
-_RULE = "torch_chunk_gated_delta_rule"
+_RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+_GENERATED = 16  # tokens
 _ROUNDS = 5
 # Qwen3.5-9B's layers: three of Gated DeltaNet, then one of full attention.
 _QWEN = {
@@ -27,11 +28,12 @@ _QWEN = {
     **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
     **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
 }
+# Those of Qwen3.5-0.8B, for a CPU.
 _SMALL = _QWEN | {
-    **{"hidden_size": 64, "intermediate_size": 192, "head_dim": 16},
-    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{"hidden_size": 1024, "intermediate_size": 3584},
+    **{"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16},
 }
-_BATCHES = {"cuda": [(4, 4096), (1, 32768)], "cpu": [(1, 128)]}
+_BATCHES = {"cuda": [(4, 4096), (1, 32768)], "cpu": [(1, 128), (16, 16)]}
 
 Switch = Callable[[], AbstractContextManager[Any]]
 
@@ -42,14 +44,14 @@ def _switches(module: Any, peers: Sequence[str], device: torch.device) -> dict[s
     if "fla" in peers and device.type == "cuda" and importlib.util.find_spec("fla"):
         load = CONTENDERS["fla"].load
         assert load is not None
-        rules["fla"] = load(DeltaCase(()))
+        rules["fla"] = [load(DeltaCase((), recurrent=form)) for form in (False, True)]
     if "transformers" in peers:
-        rules["transformers"] = inspect.unwrap(getattr(module, _RULE))
+        rules["transformers"] = [inspect.unwrap(getattr(module, name)) for name in _RULES]
 
-    def switch(rule: Any) -> Switch:
-        return lambda: mock.patch.object(module, _RULE, rule)
+    def switch(pair: Any) -> Switch:
+        return lambda: mock.patch.multiple(module, **dict(zip(_RULES, pair, strict=True)))
 
-    return {OURS: patch_transformers} | {name: switch(rule) for name, rule in rules.items()}
+    return {OURS: patch_transformers} | {name: switch(pair) for name, pair in rules.items()}
 
 
 def _tasks(model: Any, x: Tensor) -> dict[str, Callable[[], Tensor]]:
@@ -69,7 +71,16 @@ def _tasks(model: Any, x: Tensor) -> dict[str, Callable[[], Tensor]]:
         assert inputs.grad is not None
         return inputs.grad
 
-    return {"prefill": prefill, "training step": training_step}
+    @torch.no_grad()
+    def generate() -> Tensor:
+        """The same tokens go to every contender, one at a time."""
+        cache = None
+        for token in x[:, :_GENERATED].split(1, 1):
+            output = model(inputs_embeds=token, past_key_values=cache, use_cache=True)
+            cache = output.past_key_values
+        return output.last_hidden_state
+
+    return {"prefill": prefill, "training step": training_step, f"{_GENERATED} steps": generate}
 
 
 def _rows(
@@ -98,7 +109,7 @@ def _rows(
 
 
 def report_stack(device: torch.device, peers: Sequence[str]) -> None:
-    """Measure a prefill and a training step, and print the table."""
+    """Measure a prefill, a training step and generation, and print the table."""
     from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
     on_gpu = device.type == "cuda"

@@ -5,17 +5,16 @@ from torch import Tensor
 
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
+from fastweight.runtime.rows import write_rows
 
 CHUNK = operator.STATE_SPACING
 
 
 def _packed(p: Problem) -> tuple[Problem, Tensor]:
     """The problem with its rows packed, and its offsets."""
-    if p.cu_seqlens is not None:
-        return p, p.cu_seqlens.long()
-    offsets = torch.arange(p.v.shape[0] + 1, device=p.v.device) * p.v.shape[1]
-    tokenwise = [x.flatten(0, 1)[None] for x in p[:5]]
-    return Problem._make(tokenwise + list(p[5:]))._replace(cu_seqlens=offsets), offsets
+    p = p.packed()
+    assert p.cu_seqlens is not None
+    return p, p.cu_seqlens.long()
 
 
 def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = None) -> Tensor:
@@ -53,4 +52,4 @@ def keep_checkpoints(p: Problem, tokens: Tensor, least: int, buffer: Tensor) -> 
     )
     states = operator.CHUNKED.forward(halves, True)[1]
     assert states is not None
-    buffer.copy_(states[::2].to(buffer.dtype).where(wanted[:, None, None, None], buffer))
+    write_rows(buffer, (torch.arange(len(wanted), device=wanted.device),), wanted, states[::2])

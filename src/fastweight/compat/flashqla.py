@@ -30,6 +30,7 @@ class _Chunks:
         if p.cu_seqlens is not None:
             offsets = p.cu_seqlens.cpu().long()
             check_offsets(offsets, self.tokens)
+        self.covered = int(offsets[-1])
         counts = (offsets.diff() + size - 1) // size
         firsts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         owners = torch.repeat_interleave(counts)
@@ -46,11 +47,13 @@ class _Chunks:
         """`[B, T, ...]` as `[chunks, width, ...]`."""
         present = self._present(width or self.size)
         rows = x.new_zeros(*present.shape, *x.shape[2:])
-        rows[present] = x.flatten(0, 1)
+        rows[present] = x.flatten(0, 1)[: self.covered]
         return rows
 
     def join(self, rows: Tensor) -> Tensor:
-        return rows[self._present(self.size)].unflatten(0, (self.batch, self.tokens))
+        x = rows.new_zeros(self.batch, self.tokens, *rows.shape[2:])
+        x.flatten(0, 1)[: self.covered] = rows[self._present(self.size)]
+        return x
 
 
 def _inverses(p: Problem, chunks: _Chunks) -> Tensor:
@@ -68,7 +71,8 @@ def _inverses(p: Problem, chunks: _Chunks) -> Tensor:
 def _incoming_states(p: Problem, chunks: _Chunks) -> Tensor:
     """Tokens of zeros leave the state alone, so padding aligns any chunk with the engine's."""
     count, width = len(chunks.owners), operator.STATE_SPACING
-    shape = (chunks.batch, -(-chunks.tokens // chunks.size), *p.state_shape[1:])
+    most = -(-chunks.tokens // chunks.size) if p.cu_seqlens is None else 0
+    shape = (chunks.batch, most, *p.state_shape[1:])
     if count == 0:
         return p.v.new_empty(shape, dtype=p.state_dtype)
     k, v, g, beta = (chunks.split(x, width).flatten(0, 1)[None] for x in (p.k, p.v, p.g, p.beta))

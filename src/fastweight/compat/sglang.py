@@ -9,7 +9,7 @@ from fastweight.compat._states import CHUNK, chunk_states, keep_checkpoints
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import RECURRENT, serve
-from fastweight.engines.step.request import Request, check_indices, check_range
+from fastweight.engines.step.request import Request, check_distinct, check_indices, check_range
 from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
 from fastweight.ops.pool_arguments import check_per_sequence, check_pool, refuse_gradients
 from fastweight.ops.serving import checked_update
@@ -32,7 +32,8 @@ def _prefill(p: Problem, r: Request, chunks: Pair, tracked: Pair, mapped: Pair) 
     (pool, slots), (track_state, track_chunk), (out, rows) = (r.pool, r.slots), tracked, mapped
     check_indices(p, r)
     if out is not None and may_read(p.v):
-        check_range("output_indices", rows.cpu(), 0, out.shape[1], True)
+        check_range("output_indices", rows, out.shape[1])
+        check_distinct("output_indices", rows.tolist(), 0)
     if pool is not None and slots is not None:
         real = (slots >= 0) & (slots < len(pool))
         p = p._replace(initial_state=read_rows(pool, slots, real))
@@ -167,10 +168,7 @@ def fused_sigmoid_gating_delta_rule_update(
     *,
     cu_seqlens_cpu: Tensor | None = None,
 ) -> Tensor:
-    """`fastweight.fused_recurrent_gated_delta_rule_update` from the raw gate `a` and beta `b`.
-
-    Tokens after the last packed sequence, which pad a CUDA graph, give zeros.
-    """
+    """`fastweight.fused_recurrent_gated_delta_rule_update` from the raw gate `a` and beta `b`."""
     check_softplus("softplus_beta", softplus_beta, "softplus_threshold", softplus_threshold)
     refuse_options(
         lower_bound=lower_bound,
@@ -193,7 +191,7 @@ def fused_sigmoid_gating_delta_rule_update(
     r = Request(out, pool=initial_state_source, slots=initial_state_indices)
     r = r._replace(snapshots=intermediate_states_buffer, rows=intermediate_state_indices)
     r = r._replace(parents=retrieve_parent_token, writes_back=not disable_state_update)
-    serve(p, checked_update(p, r, cache_steps)._replace(spare_tokens=cu_seqlens is not None))
+    serve(p, checked_update(p, r, cache_steps))
     return out
 
 

@@ -19,6 +19,7 @@ from fastweight.ops.pool_arguments import (
 from fastweight.runtime.buffer import computed, is_tensor, nothing
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
 from fastweight.runtime.plan import planned
+from fastweight.runtime.rows import overwrite
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -84,7 +85,7 @@ def chunk_gated_delta_rule(
     if checkpoint_state is not None and checkpoint_offsets is not None:
         computed(_keep_checkpoints, checkpoint_state, checkpoint_offsets, p, like=nothing)
     if out is not None:
-        computed(Tensor.copy_, out, o, like=nothing)
+        computed(overwrite, out, o, like=nothing)
     return o if out is None else out, final_state
 
 
@@ -96,8 +97,8 @@ def _step(
     check_pool("initial_state", pool, p, in_place)
     assert pool is not None
     (batch, tokens), device = p.v.shape[:2], p.v.device
-    out, spare = p.v.new_empty(p.v.shape), p.cu_seqlens is not None
-    r = Request(out, pool=pool, slots=slots, first_slot=1, skips_padding=True, spare_tokens=spare)
+    out = p.v.new_empty(p.v.shape)
+    r = Request(out, pool=pool, slots=slots, first_slot=1, skips_padding=True)
     if is_tensor(slots) and slots.ndim == 2:
         check_tensor("ssm_state_indices", slots, "N, tokens", (p.sequences, None), INDICES, device)
         if resume is not None:

@@ -37,17 +37,16 @@ class _AcrossRanks(torch.autograd.Function):
         passes: Passes,
         shard: Shard,
         bare: Any,
-        want_final: bool,
         given: Tensor | None,
         *inputs: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         p = type(bare)(*inputs, *bare[len(inputs) :])
         with torch.autocast(p.v.device.type, enabled=False):
             done = passes.forward(p, shard, _held_starts(passes, p, shard, given))
-        ctx.call = passes, shard, bare, want_final, forced_backend(p.v), len(inputs)
+        ctx.call = passes, shard, bare, forced_backend(p.v), len(inputs)
         ctx.save_for_backward(*inputs, given, done.entering, done.transitions, *done.kept)
         final = done.finals.new_empty(0)
-        if want_final:
+        if shard.want_final:
             final = _summed(shard.among_all(done.finals.where(shard.ends, 0)), shard)
         # Under `torch.compile`, torch 2.11 silently drops the gradient of a result that two
         # operations returned, as one in place does. `detach` makes each a tensor of its own.
@@ -55,12 +54,12 @@ class _AcrossRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        passes, shard, bare, want_final, forced, count = ctx.call
+        passes, shard, bare, forced, count = ctx.call
         saved = ctx.saved_tensors
         p = type(bare)(*saved[:count], *bare[count:])
         given, entering, transitions, *kept = saved[count:]
         starts = entering.where(shard.enters, _held_starts(passes, p, shard, given))
-        if want_final:
+        if shard.want_final:
             d_final = _summed(d_final.clone(memory_format=torch.contiguous_format), shard)
             d_finals = d_final[shard.held].where(shard.ends, 0)
         else:
@@ -82,7 +81,7 @@ class _AcrossRanks(torch.autograd.Function):
         if given is not None:
             d_starts = passes.joined([getattr(d, name) for name in passes.states])
             d_given = shard.among_all(d_starts.where(~shard.enters, 0))
-        return None, None, None, None, d_given, *d._replace(**dict.fromkeys(passes.states))
+        return None, None, None, d_given, *d._replace(**dict.fromkeys(passes.states))
 
 
 def _given_states(passes: Passes, p: Any) -> Tensor | None:
@@ -97,16 +96,14 @@ def _given_states(passes: Passes, p: Any) -> Tensor | None:
     return passes.joined([x.to(p.state_dtype) for x in states])
 
 
-def across_ranks(passes: Passes, p: Any, shard: Shard, want_final: bool) -> Any:
+def across_ranks(passes: Passes, p: Any, shard: Shard) -> Any:
     """This rank's outputs, and each final state of the whole batch or None."""
     if has_shards(p):
-        return on_local_shards(lambda local: across_ranks(passes, local, shard, want_final), p)
+        return on_local_shards(lambda local: across_ranks(passes, local, shard), p)
     own = p._replace(cu_seqlens=shard.offsets, state_v_first=False, **dict.fromkeys(passes.states))
     count = passes.engine.differentiable
     bare = type(p)(*[None] * count, *own[count:])
-    out, final = _AcrossRanks.apply(
-        passes, shard, bare, bool(want_final), _given_states(passes, p), *own[:count]
-    )
-    if not want_final:
+    out, final = _AcrossRanks.apply(passes, shard, bare, _given_states(passes, p), *own[:count])
+    if not shard.want_final:
         return out, *[None] * len(passes.states)
     return out, *[x.mT.contiguous() if p.state_v_first else x for x in passes.parted(p, final)]

@@ -57,7 +57,10 @@ class _Linear(Passes):
         entering, transitions = entering_states(transition, addend, shard.group)
         for row in range(out.shape[0]):
             by_head = out[row, head.tokens].transpose(0, 1)
-            by_head.baddbmm_(reach[row].transpose(0, 1), entering[row].to(out.dtype))
+            if out.dtype == torch.float16:  # which lacks a state's range
+                by_head += reach[row].transpose(0, 1).to(entering.dtype) @ entering[row]
+            else:
+                by_head.baddbmm_(reach[row].transpose(0, 1), entering[row].to(out.dtype))
         finals[head.sequences] += moves @ entering
         return Forward(out, finals, entering, transitions, (reach, moves))
 
@@ -65,8 +68,9 @@ class _Linear(Passes):
         (reach, moves), head = saved.kept, shard.head
         assert head is not None
         d = shard.by_row(moves.mT @ saved.d_finals[head.sequences], shard.enters[head.sequences])
+        d_out = shard.of_entering(saved.d_out)
         for row in range(d.shape[0]):
-            by_head = saved.d_out[row, head.tokens].transpose(0, 1)
+            by_head = d_out[row].transpose(0, 1)
             d[row] += _wide_product(reach[row].permute(1, 2, 0), by_head, d.dtype)
         return d
 

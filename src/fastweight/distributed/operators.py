@@ -42,7 +42,7 @@ def chunk_gated_delta_rule(
         scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw
     )
     p = delta_arguments.checked_problem((q, k, v, g, beta), options, initial_state)
-    return across_ranks(DELTA, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
+    return across_ranks(DELTA, p, Shard(p, group, lengths, cu_seqlens_cpu, output_final_state))
 
 
 def chunk_gla(
@@ -63,7 +63,7 @@ def chunk_gla(
     """`fastweight.chunk_gla` on this rank's tokens. See `fastweight.distributed`."""
     options = Options(cu_seqlens, scale, state_v_first)
     p = checked_problem({"q": q, "k": k, "v": v, "g": g}, initial_state, options)
-    return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
+    return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu, output_final_state))
 
 
 def chunk_rwkv6(
@@ -85,7 +85,7 @@ def chunk_rwkv6(
     """`fastweight.chunk_rwkv6` on this rank's tokens. See `fastweight.distributed`."""
     options = Options(cu_seqlens, scale, state_v_first)
     p = checked_problem({"r": r, "k": k, "v": v, "w": w, "u": u}, initial_state, options)
-    return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu), output_final_state)
+    return across_ranks(DIAGONAL, p, Shard(p, group, lengths, cu_seqlens_cpu, output_final_state))
 
 
 def chunk_gsa(
@@ -110,6 +110,6 @@ def chunk_gsa(
         raise fail("g", "a gate, as an ABC sequence cannot be continued on another rank", None)
     options = Options(cu_seqlens, scale, state_v_first)
     p = checked_slots((q, k, v, s, g), initial_state, options, checkpoint_level)
-    shard = Shard(p, group, lengths, cu_seqlens_cpu)
-    o, keys, values = across_ranks(SLOTS, p, shard, output_final_state)
+    shard = Shard(p, group, lengths, cu_seqlens_cpu, output_final_state)
+    o, keys, values = across_ranks(SLOTS, p, shard)
     return o, (keys, values)

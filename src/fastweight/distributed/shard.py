@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fastweight.distributed.agreement import check_agreement
 from fastweight.runtime.checks import INDICES, check_offsets, check_tensor, fail, may_read
+from fastweight.runtime.groups import without_spare_tokens
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 _ALL = slice(None)
@@ -63,7 +65,7 @@ def _on_host(offsets: Tensor, copy: Tensor | None, total: int) -> list[int] | No
         return None
     if (readable := offsets if may_read(offsets) else copy) is None:
         return None
-    if (last := int(readable[-1])) != total:
+    if (last := int(readable[-1])) > total:
         expected = f"offsets up to {total}, the tokens of all ranks (pass lengths if those differ)"
         raise fail("cu_seqlens", expected, last)
     check_offsets(readable, total)
@@ -81,9 +83,15 @@ class Shard:
     """
 
     def __init__(
-        self, p: Any, group: Group, lengths: Sequence[int] | None, offsets_cpu: Tensor | None
+        self,
+        p: Any,
+        group: Group,
+        lengths: Sequence[int] | None,
+        offsets_cpu: Tensor | None,
+        want_final: bool,
     ) -> None:
-        self.group = _process_group(group)
+        self.group, self.want_final = _process_group(group), bool(want_final)
+        check_agreement(p, self.group, lengths, want_final)
         rank, size, tokens = dist.get_rank(self.group), self.group.size(), p.v.shape[1]
         lengths = _checked_lengths(lengths, tokens, rank, size)
         self.held, self.sequences = _ALL, p.v.shape[0]
@@ -117,10 +125,11 @@ class Shard:
         """Keep only the sequences that have tokens here, or that end here."""
         first = bisect_right(known, 0) - 1 if rank else 0
         beyond = max(bisect_left(known, tokens), bisect_right(known, tokens) - 1)
+        beyond = min(beyond, len(known) - 1)  # spare tokens may follow, or be all that is here
         self.held, self.head, self.tail = slice(first, beyond), None, None
         self._locate(offsets[first : beyond + 1] - start, tokens, rank)
         assert self.offsets is not None
-        if known[first] < 0:
+        if first < beyond and known[first] < 0:
             self.head = Part(slice(known[first + 1]), slice(1), self.offsets[:2])
         if known[beyond] > tokens:
             skipped = max(known[beyond - 1], 0)
@@ -130,6 +139,13 @@ class Shard:
         """For each row of the batch, the state of the sequence that `mask` picks, or zeros."""
         picked = states.where(mask, 0)
         return picked if self.offsets is None else picked.sum(0, keepdim=True)
+
+    def of_entering(self, x: Tensor) -> Tensor:
+        """The head's part of `[B, T, H, D]`, with zeros after the sequence that enters."""
+        assert self.head is not None
+        if self.offsets is None or self.held is not _ALL:
+            return x[:, self.head.tokens]
+        return without_spare_tokens(x, (self.offsets[1:] * self.enters.flatten()).sum(0, True))
 
     def among_all(self, states: Tensor) -> Tensor:
         """Put held states in their places in the batch, with zeros for other ranks' sequences."""

@@ -1,15 +1,21 @@
 """The layers of flash-linear-attention, which look their operators up at every call."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
+import pkgutil
 from typing import Any
 
 from torch import Tensor
 
 from fastweight.integrations.patch import Function, Patch
-from fastweight.ops.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fastweight.ops.delta import (
+    chunk_gated_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from fastweight.ops.diagonal import (
     chunk_gla,
     chunk_gsa,
@@ -19,13 +25,12 @@ from fastweight.ops.diagonal import (
     fused_recurrent_rwkv6,
 )
 
-# By module of `fla.layers`. fla's functions have the same names.
-_OPERATORS: dict[str, tuple[Function, ...]] = {
-    "gated_deltanet": (chunk_gated_delta_rule, fused_recurrent_gated_delta_rule),
-    "gla": (chunk_gla, fused_recurrent_gla),
-    "gsa": (chunk_gsa, fused_recurrent_gsa),
-    "rwkv6": (chunk_rwkv6, fused_recurrent_rwkv6),
-}
+# fla's functions have the same names.
+_OPERATORS: tuple[Function, ...] = (
+    *(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, fused_recurrent_kda),
+    *(chunk_gla, fused_recurrent_gla, chunk_gsa, fused_recurrent_gsa),
+    *(chunk_rwkv6, fused_recurrent_rwkv6),
+)
 
 
 def _has_operands(given: dict[str, Any]) -> bool:
@@ -61,27 +66,24 @@ def _adapted(operator: Function, original: Function) -> Function:
 
 
 def patch_fla() -> Patch:
-    """Run fla's GatedDeltaNet, RWKV-6, GSA and GLA layers on fastweight.
+    """Run every layer of fla that calls an operator of fastweight's on fastweight.
 
     That holds for layers built before or after the call. A call with an option that fastweight
     lacks goes to fla's own function.
 
     Returns:
-        An object whose `undo()` restores the layers. It is a context manager too.
+        An object that lists what it `replaced`, and can `undo()` that. It is a context manager too.
 
     Raises:
         RuntimeError: if there is nothing to patch.
     """
     if importlib.util.find_spec("fla") is None or importlib.util.find_spec("fla.layers") is None:
         raise RuntimeError("nothing to patch: flash-linear-attention is not installed")
-    found = [
-        (module, operator)
-        for layer, operators in _OPERATORS.items()
-        if importlib.util.find_spec(f"fla.layers.{layer}")
-        for module in [importlib.import_module(f"fla.layers.{layer}")]
-        for operator in operators
-        if hasattr(module, operator.__name__)
-    ]
+    found = []
+    for layer in pkgutil.iter_modules(importlib.import_module("fla.layers").__path__):
+        with contextlib.suppress(ImportError):  # then no such layer can be built either
+            module = importlib.import_module(f"fla.layers.{layer.name}")
+            found += [(module, x) for x in _OPERATORS if hasattr(module, x.__name__)]
     if not found:
         raise RuntimeError("nothing to patch: no layer of this fla calls an operator that we have")
     patch = Patch()

@@ -1,9 +1,12 @@
 """Gated DeltaNet in the models of transformers, which look these functions up at every call."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastweight.integrations import packing
 from fastweight.integrations.patch import Function, Patch
+from fastweight.integrations.transformers_packing import layer_forward, model_forward
 from fastweight.ops.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from fastweight.runtime.checks import fail
 
 _CHUNKED, _RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 _CONVOLUTION = "causal_conv1d_fn"
@@ -36,10 +40,21 @@ def _adapted(operator: Function) -> Function:
         output_final_state: bool = False,
         use_qk_l2norm_in_kernel: bool = False,
         cu_seqlens: Tensor | None = None,
+        seq_idx: Tensor | None = None,
         **stray: Any,  # the model hands on all its own keywords
     ) -> Any:
-        if cu_seqlens is None and stray.get("seq_idx") is not None:
-            raise fail("cu_seq_lens_q", "the offsets of a packed batch, beside seq_idx", "None")
+        # Offsets that span rows, or a cache's one state for each row, cannot be the operator's.
+        if initial_state is not None or query.shape[0] > 1:
+            if cu_seqlens is not None and seq_idx is None:
+                seq_idx = packing.from_offsets(cu_seqlens, *query.shape[:2], query.device)
+            cu_seqlens = None
+        if cu_seqlens is not None:
+            cu_seqlens = cu_seqlens.to(query.device)
+        elif seq_idx is not None:  # a gate of -inf resets the state
+            starts = packing.starts_of(seq_idx[:, : g.shape[1]].to(g.device))
+            g = g.masked_fill(starts[..., None], -torch.inf)
+        if initial_state is not None and torch.is_grad_enabled():
+            initial_state = initial_state.clone()  # the cache overwrites its own
         return operator(
             *map(_in_rows, (query, key, value)),
             g=g,
@@ -54,23 +69,64 @@ def _adapted(operator: Function) -> Function:
 
 
 def _kept_apart(convolve: Function) -> Function:
-    """The plain convolution reads across packed sequences, so zeros are put between them."""
-    has_kernel = importlib.util.find_spec("causal_conv1d") is not None
+    """The plain convolution reads across packed samples. That of causal-conv1d does not."""
+    from transformers.activations import get_activation
 
-    def convolution(x: Tensor, weight: Tensor, *others: Any, **keywords: Any) -> Tensor:
-        offsets = keywords.get("cu_seq_lens_q")
-        if offsets is None or (has_kernel and x.is_cuda and keywords.get("seq_idx") is not None):
-            return convolve(x, weight, *others, **keywords)
-        keywords.pop("seq_idx", None)
-        gap, length = (weight.shape[-1] - 1) * keywords.get("dilation", 1), x.shape[-1]
-        tokens = torch.arange(length, device=x.device)
-        starts = offsets[1:-1] + (length - offsets[-1])  # a cache puts its tokens in front
-        positions = tokens + gap * torch.searchsorted(starts, tokens, right=True)
-        spread = x.new_zeros(x.shape[0], length + gap * len(starts), x.shape[1])
-        spread = spread.index_copy(1, positions, x.mT).mT
-        return convolve(spread, weight, *others, **keywords).mT.index_select(1, positions).mT
+    has_kernel = importlib.util.find_spec("causal_conv1d") is not None
+    silu = get_activation("silu")
+
+    def convolution(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        *others: Any,
+        **keywords: Any,
+    ) -> Tensor:
+        seq_idx, offsets = keywords.get("seq_idx"), keywords.get("cu_seq_lens_q")
+        dilation = others[0] if others else keywords.get("dilation", 1)
+        if seq_idx is None and offsets is not None:
+            seq_idx = packing.from_offsets(offsets, x.shape[0], x.shape[2], x.device)
+        elif seq_idx is None or (has_kernel and _suits_kernel(x, seq_idx, dilation)):
+            return convolve(x, weight, bias, activation, *others, **keywords)
+        y = packing.convolve_apart(x, weight, bias, seq_idx.to(x.device), dilation)
+        if activation is None:
+            return y
+        return (silu if activation == "silu" else get_activation(activation))(y)
 
     return convolution
+
+
+def _suits_kernel(x: Tensor, seq_idx: Tensor, dilation: int) -> bool:
+    return x.is_cuda and x.stride(1) == dilation == 1 and seq_idx.shape[1] == x.shape[2]
+
+
+def _unless_onnx(make: Function) -> Function:
+    """ONNX has no such operator, so its exporter gets the original."""
+
+    def replace(original: Function) -> Function:
+        ours = make(original)
+
+        def function(*arguments: Any, **keywords: Any) -> Any:
+            return (original if torch.onnx.is_in_onnx_export() else ours)(*arguments, **keywords)
+
+        # `torch.compile` keeps its graphs, and counts its recompiles, for each code object.
+        function.__code__ = function.__code__.replace(co_name=ours.__name__)
+        return function
+
+    return replace
+
+
+def _forwards(module: ModuleType) -> Iterator[tuple[type, Function]]:
+    """The classes that call the rule or make the masks, and what wraps their `forward`."""
+    has_masks = "create_causal_mask" in vars(module)
+    for kind in [x for x in vars(module).values() if isinstance(x, type)]:
+        if kind.__module__ == module.__name__ and "forward" in vars(kind):
+            used = inspect.unwrap(vars(kind)["forward"]).__code__.co_names
+            if _CHUNKED in used:
+                yield kind, layer_forward
+            elif "create_recurrent_attention_mask" in used:
+                yield kind, functools.partial(model_forward, has_masks=has_masks)
 
 
 def _modules() -> list[ModuleType]:
@@ -88,11 +144,11 @@ def _modules() -> list[ModuleType]:
 def patch_transformers() -> Patch:
     """Run the gated delta rule of every transformers model on fastweight.
 
-    That holds for models built before or after the call, on any device. It also keeps packed
-    sequences apart in their short convolution.
+    That holds for models built before or after the call, on any device. It also keeps the samples
+    of a packed batch apart.
 
     Returns:
-        An object whose `undo()` restores the models. It is a context manager too.
+        An object that lists what it `replaced`, and can `undo()` that. It is a context manager too.
 
     Raises:
         RuntimeError: if there is nothing to patch.
@@ -106,6 +162,8 @@ def patch_transformers() -> Patch:
     }
     patch = Patch()
     for module in modules:
-        for name in replacements.keys() & vars(module).keys():
-            patch._replace(module, name, replacements[name])
+        for name in filter(vars(module).__contains__, replacements):
+            patch._replace(module, name, _unless_onnx(replacements[name]))
+        for kind, make in _forwards(module):
+            patch._replace(kind, "forward", _unless_onnx(make))
     return patch

@@ -84,7 +84,7 @@ def fused_recurrent_gated_delta_rule(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """What `chunk_gated_delta_rule` computes, by a token loop in fp32. It is differentiable.
+    """What `chunk_gated_delta_rule` computes, a token at a time where sequences are short.
 
     No `beta` means ones, and it may also be `[B, T, Hv, V]`, one per value channel.
     """

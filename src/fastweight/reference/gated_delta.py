@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastweight.reference.sequences import States, over_sequences
+from fastweight.reference.sequences import States, covered, over_sequences
 
 
 def gated_delta_rule(
@@ -30,7 +30,7 @@ def gated_delta_rule(
 
     As in the recurrent forms, g may be per key channel and beta per value channel.
     """
-    q, k, g, beta = (x.to(v.dtype) for x in (q, k, g, beta))
+    q, k, g, beta = (covered(x, cu_seqlens).to(v.dtype) for x in (q, k, g, beta))
     g, beta = (x if x.ndim == 4 else x[..., None] for x in (g, beta))
     if use_qk_l2norm_in_kernel:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))

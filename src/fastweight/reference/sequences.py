@@ -10,6 +10,14 @@ States = tuple[Tensor, ...]
 Loop = Callable[[list[Tensor], States], tuple[list[Tensor], States]]
 
 
+def covered(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """With zeros after the last sequence, so that a NaN there reaches no gradient."""
+    if cu_seqlens is None:
+        return x
+    end = int(cu_seqlens[-1])
+    return torch.cat([x[:, :end], torch.zeros_like(x[:, end:])], 1)
+
+
 def over_sequences(
     loop: Loop,
     tokens: list[Tensor],
@@ -38,6 +46,8 @@ def over_sequences(
             return torch.stack(outputs[::-1] if reverse else outputs, dim=1), states
         return tokens[2].repeat_interleave(q.shape[2] // v.shape[2], dim=2), states
 
+    spare = 0 if cu_seqlens is None else v.shape[1] - int(cu_seqlens[-1])
+    tokens = [x[:, : v.shape[1] - spare] for x in tokens]
     if cu_seqlens is None or number == 0:
         o, states = run(tokens, states)
     else:
@@ -45,4 +55,5 @@ def over_sequences(
         runs = [run(list(x), tuple(s[n, None] for s in states)) for n, x in enumerate(pieces)]
         o = torch.cat([output for output, _ in runs], dim=1)
         states = tuple(map(torch.cat, zip(*(final for _, final in runs), strict=True)))
+    o = torch.nn.functional.pad(o, (0, 0, 0, 0, 0, spare))
     return o, tuple(x.mT for x in states) if state_v_first else states

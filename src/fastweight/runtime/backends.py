@@ -1,5 +1,6 @@
 """Which back end serves a call: the first that takes it, and whose kernels compile."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -10,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight.runtime.checks import check_packed, checks_values
+from fastweight.runtime.checks import check_gates, check_packed, checks_values
 from fastweight.runtime.compile import CompileError
 from fastweight.runtime.device import interpreting, target_of
 from fastweight.runtime.plan import Plan
 
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MIN_TRITON = (3, 6)
+_AS_IT_IS = contextlib.nullcontext()
 _TITLES = {"hopper": "not using its Hopper", "triton": "using its slower PyTorch"}
 
 
@@ -84,9 +86,15 @@ def _module(name: str) -> Any:
 def in_pytorch(job: Callable[..., Any], p: Any, *others: Any, like: Any) -> Any:
     """Plan `job` on tensors, out of autocast's reach."""
 
+    casts = torch.is_autocast_enabled(p[0].device.type)  # which is part of a plan's key
+
     def run(p: Any, *others: Any) -> Any:
-        with torch.autocast(p[0].device.type, enabled=False):
-            return job(p, *others)
+        with torch.autocast(p[0].device.type, enabled=False) if casts else _AS_IT_IS:
+            results = job(p, *others)
+        if not isinstance(results, tuple):
+            return results
+        # Autograd would refuse to let a caller change a view in place.
+        return [None if x is None else x.detach() for x in results]
 
     p[0].plan.backend = "torch"
     return p[0].plan.compute(run, p, *others, like=like)
@@ -98,16 +106,22 @@ class Engine(NamedTuple):
     torch: Any  # its jobs take a problem of tensors
     kernels: dict[str, str]  # by name. Theirs take a plan and buffers, and may raise `Declined`
     check_values: Callable[..., None] = check_packed  # it takes what a job does, and runs first
+    check_gates: Callable[..., None] = check_gates  # the same, with `FASTWEIGHT_CHECK=1`
 
     def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
         """Plan a job on the first back end that takes it."""
         plan: Plan = p[0].plan
         if checks_values(p[0], plan.settings.check_variable):
             plan.compute(self.check_values, p, *others)
+        if plan.settings.check_variable == "1":
+            plan.compute(self.check_gates, p, *others)
         if getattr(p, "batch_invariant", False) is None and plan.settings.default_invariance():
             p = p._replace(batch_invariant=True)
         requested = forced or plan.settings.default_backend()
-        for backend in filter(self.kernels.__contains__, kernel_backends(requested, p[0])):
+        backends = kernel_backends(requested, p[0])
+        if (offsets := getattr(p, "cu_seqlens", None)) is not None and offsets.shape[0] == 1:
+            backends = () if p[0].numel() else backends  # no program would clear the spare tokens
+        for backend in filter(self.kernels.__contains__, backends):
             try:
                 if isinstance(module := _module(self.kernels[backend]), CompileError):
                     raise CompileError(*module.args)

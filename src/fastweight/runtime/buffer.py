@@ -113,6 +113,9 @@ class Buffer:
         return self._viewed(lambda x: x.view(dtype))
 
 
+_NESTED = Buffer, tuple
+
+
 def is_tensor(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, (Buffer, Tensor))
 
@@ -155,5 +158,6 @@ def with_tensors(x: Any, tensors: list[Any]) -> Any:
     if isinstance(x, Buffer):
         return tensors[x.index] if x.take is None else x.take(tensors[x.index])
     if isinstance(x, tuple):
-        return tuple.__new__(type(x), [with_tensors(field, tensors) for field in x])
+        fields = [with_tensors(y, tensors) if isinstance(y, _NESTED) else y for y in x]
+        return tuple.__new__(type(x), fields)
     return x

@@ -86,6 +86,8 @@ def checks_values(x: Tensor, variable: str | None) -> bool:
 
 def may_read(x: Tensor) -> bool:
     """Whether values are checked now. Reading them would abort the capture of a graph."""
+    if x.is_cpu:
+        return True
     if not checks_values(x, os.environ.get("FASTWEIGHT_CHECK")):
         return False
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -96,17 +98,34 @@ def check_packed(p: Any, *_: Any) -> None:
     check_offsets(p.cu_seqlens, p.v.shape[1])
 
 
-def check_offsets(cu_seqlens: Tensor | None, tokens: int, spare_tokens: bool = False) -> None:
-    """With `spare_tokens`, the last sequence may end before the tokens do."""
+def check_offsets(cu_seqlens: Tensor | None, tokens: int, name: str = "cu_seqlens") -> None:
     if cu_seqlens is None or not may_read(cu_seqlens):
         return
     offsets = cu_seqlens.tolist()
-    if offsets[0] != 0 or offsets[-1] > tokens or (offsets[-1] < tokens and not spare_tokens):
-        raise fail("cu_seqlens", f"offsets from 0 to T={tokens}", f"{offsets[0]} to {offsets[-1]}")
+    if offsets[0] != 0 or offsets[-1] > tokens:
+        got = f"{offsets[0]} to {offsets[-1]}"
+        raise fail(name, f"offsets from 0 to at most T={tokens}", got)
     for n in range(1, len(offsets)):
         if offsets[n] < offsets[n - 1]:
             got = f"{offsets[n]} after {offsets[n - 1]} at index {n}"
-            raise fail("cu_seqlens", "offsets that never decrease", got)
+            raise fail(name, "offsets that never decrease", got)
+
+
+def check_gates(p: Any, *_: Any, real: Tensor | None = None) -> None:
+    """Those of every sequence, or of the `real` ones. Raw gates may have any value."""
+    if p.g is None or getattr(p, "A_log", None) is not None or not may_read(p.g):
+        return
+    wrong = (p.g > 0).flatten(2).any(2).cpu()
+    if p.cu_seqlens is not None:
+        lengths = p.cu_seqlens.cpu().diff()
+        real = (lengths >= 0 if real is None else real).repeat_interleave(lengths)
+        wrong = wrong[:, : len(real)] & real
+    elif real is not None:
+        wrong &= real[:, None]
+    if wrong.any():
+        row, token = wrong.nonzero()[0].tolist()
+        got = f"{float(p.g[row, token].nan_to_num(0).max()):.3g} at token {token} of row {row}"
+        raise fail("g" if getattr(p, "bonus", None) is None else "w", "log gates of at most 0", got)
 
 
 def autocast_operands(*operands: Tensor) -> tuple[Tensor, ...]:

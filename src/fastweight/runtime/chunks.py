@@ -65,10 +65,9 @@ def plan_visits(
 ) -> list[Visit]:
     """The visits for a batch. Up to `lanes` sequences of a dense one share a visit."""
     if offsets is None:
-        groups = [slice(first, first + lanes) for first in range(0, batch, lanes)]
         return [
-            SlicedVisit(group, slice(start, start + chunk), group)
-            for group in groups
+            SlicedVisit(rows, slice(start, start + chunk), rows)
+            for rows in (slice(first, first + lanes) for first in range(0, batch, lanes))
             for start in range(0, tokens, chunk)
         ]
     if offsets.device.type == "cpu":
@@ -114,6 +113,6 @@ def packed_entries(tokens: int, offsets: Tensor, chunk: int) -> tuple[Tensor, Te
 
 def new_result(like: Tensor, visits: list[Visit]) -> Tensor:
     """A contiguous tensor that the visits can write."""
-    if visits and isinstance(visits[0], GatheredVisit):
-        return like.new_zeros(like.shape)
-    return like.new_empty(like.shape)
+    if visits and isinstance(visits[0], SlicedVisit):
+        return like.new_empty(like.shape)
+    return like.new_zeros(like.shape)

@@ -13,3 +13,6 @@ MAX_TOKENS = 2**30
 # Offsets inside a tile are 32-bit, and a tile has at most 256 rows. A tensor whose rows lie further
 # apart is copied, so heads times channels may not exceed this.
 MAX_ROW_STRIDE = 2**23 - 1
+
+# Of a tile on a CPU: enough to amortise Python, and few enough to stay in the cache.
+CPU_CACHE_ELEMENTS = 1 << 18

@@ -41,6 +41,7 @@ _MANY: Changes = {"lengths": (1, 1, 1), "fill": True}
 _TREES: list[Changes] = [{"lengths": (20,)}, {"lengths": (40,)}]
 _DELTA, _DRAFTS = DeltaCase(_RAGGED, 1, 2), DeltaCase((0, 5, 1, 0, 3), 1, 2)
 _SMALL_MIXED = DeltaCase((700, 37, 1, 286), 4, 8, dtype="fp32")
+_STEP = DeltaCase((1,), 16, 16, dtype="fp32", packed=False, recurrent=True)
 _KDA = DeltaCase((1,) * 32, 32, 32, fused=True, packed=False, channel_gate=True)
 _CHUNKED = Record(
     _DELTA,
@@ -81,7 +82,9 @@ def _serving(task: str, paths: list[Changes], on_gpu: list[Any]) -> Record:
     """`paths` are checked in both layouts."""
     both = [x | {"packed": False, "state_v_first": v} for v in (False, True) for x in paths]
     tasks = dict.fromkeys(case.task for case in on_gpu)
-    on_cpu = [_served(x, 2, 1 if x == DECODE else 4, slots=4) for x in tasks]
+    on_cpu = [_served(x, 2, 4, slots=4) for x in tasks if x != DECODE]
+    steps = [_STEP.but(lengths=(1,) * number, recurrent=False) for number in (1, 16)]
+    on_cpu += [ServingCase(DECODE, step, 32) for step in steps if task == DECODE]
     return Record(ServingCase(task, _DRAFTS).but(), "serving", both, (), on_gpu, on_cpu)
 
 
@@ -90,10 +93,10 @@ def _diagonal(case: DiagonalCase, timed: list[DiagonalCase], **fields: Any) -> l
     timed = timed + [timed[0].but(lengths=(1,) * number, recurrent=True) for number in (1, 32)]
     chunked, recurrent = ([x for x in timed if x.recurrent == form] for form in (False, True))
     small = timed[0].but(lengths=(1024,), heads=2, dtype="fp32")
-    decoding = small.but(lengths=(1, 1), recurrent=True)
+    decoding = [timed[0].but(lengths=(1,) * n, dtype="fp32", recurrent=True) for n in (1, 16)]
     return [
         Record(case, "diagonal", [{}, {"hard": True}], on_gpu=chunked, on_cpu=[small], **fields),
-        Record(case.but(recurrent=True, **_SHORT), "diagonal", [_SHORT], (), recurrent, [decoding]),
+        Record(case.but(recurrent=True, **_SHORT), "diagonal", [_SHORT], (), recurrent, decoding),
     ]
 
 
@@ -102,14 +105,19 @@ _LONG_RWKV6 = _RWKV6.but(lengths=(32768,), heads=64, recurrent=True)
 _DENSE: Changes = {"lengths": (70,), "packed": False, "fill": True}  # which takes the fused kernel
 _ALL = [
     _CHUNKED,
-    Record(_DELTA.but(recurrent=True, **_SHORT), "recurrent", [_SHORT]),
+    Record(
+        _DELTA.but(recurrent=True, **_SHORT),
+        "recurrent",
+        paths=[_SHORT],
+        on_cpu=[_STEP.but(lengths=(1,) * number) for number in (1, 16)],
+    ),
     Record(
         _DELTA.but(channel_gate=True, **_SHORT),
         "recurrent",
         paths=[{}, _MANY, {"lengths": (1,)}],
         others=[_FUSED],
         on_gpu=[_KDA],
-        on_cpu=[_KDA.but(lengths=(1, 1), dtype="fp32")],
+        on_cpu=[_KDA.but(lengths=(1,) * number, dtype="fp32") for number in (1, 16)],
     ),
     _serving(
         DECODE,

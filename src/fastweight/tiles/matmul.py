@@ -39,4 +39,6 @@ def matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> 
 @triton.jit
 def tf32_matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
     """One product on an NVIDIA GPU, with the precision of fp16 and the range of fp32."""
+    # Rounding would carry the GPU's own NaN, which has every bit set but the sign, over into -0.
+    a = tl.minimum(a.to(tl.int32, bitcast=True), 0x7FC00000).to(tl.float32, bitcast=True)
     return tl.dot(nearest_tf32(a), b.to(tl.float32), accumulator, input_precision="tf32")

@@ -40,7 +40,7 @@ def sequences_of(p: Any, entries: int) -> Sequences:
 
 
 @triton.jit
-def _offset(sequences: Sequences, index: tl.tensor) -> tl.tensor:
+def load_offset(sequences: Sequences, index: tl.tensor) -> tl.tensor:
     offset = tl.load(sequences.offsets + index).to(tl.int64)
     return tl.minimum(tl.maximum(offset, 0), reveal(sequences.tokens)).to(tl.int32)
 
@@ -53,8 +53,8 @@ def sequence_span(sequences: Sequences, index: tl.tensor, CHUNK: tl.constexpr) -
         length = reveal(sequences.tokens).to(tl.int32)
         span = Span(index, zero, length, index * tl.cdiv(length, CHUNK))
     else:
-        start = _offset(sequences, index)
-        length = tl.maximum(_offset(sequences, index + 1) - start, 0)
+        start = load_offset(sequences, index)
+        length = tl.maximum(load_offset(sequences, index + 1) - start, 0)
         span = Span(zero, start, length, start // CHUNK + index)
     return span
 
@@ -71,7 +71,7 @@ def owner_of(
     """The last packed sequence n in a range for which `start // size + SPARE * n <= entry`."""
     while beyond - first > 1:
         middle = first + (beyond - first) // 2
-        reached = _offset(sequences, middle) // size + SPARE * middle <= entry
+        reached = load_offset(sequences, middle) // size + SPARE * middle <= entry
         first = tl.where(reached, middle, first)
         beyond = tl.where(reached, beyond, middle)
     return first

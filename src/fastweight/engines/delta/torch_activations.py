@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
 from fastweight.runtime.constants import GATE_FLOOR, NORM_EPSILON
+from fastweight.runtime.groups import without_spare_tokens
 
 
 class Activations:
@@ -12,7 +13,7 @@ class Activations:
 
     def __init__(self, p: Problem) -> None:
         self._p, dtype = p, p.state_dtype
-        gate = self._raw = p.g.to(dtype)
+        gate = self._raw = without_spare_tokens(p.g, p.cu_seqlens).to(dtype)
         if p.A_log is not None:
             if p.dt_bias is not None:
                 self._raw = gate + p.dt_bias.to(dtype).reshape(gate.shape[2:])
@@ -20,7 +21,7 @@ class Activations:
             gate = self._rate * torch.nn.functional.softplus(self._raw, threshold=40)
         floor = GATE_FLOOR * (8 if dtype == torch.float64 else 1)  # where exp gives 0
         self._resets, self.gate = gate < floor, gate.clamp(min=floor)
-        self.beta = p.beta.to(dtype)
+        self.beta = self._raw_beta = without_spare_tokens(p.beta, p.cu_seqlens).to(dtype)
         if p.beta_ceiling is not None:
             self.beta = self.beta.sigmoid() * p.beta_ceiling
 
@@ -36,7 +37,7 @@ class Activations:
             if p.dt_bias is not None:
                 d_dt_bias = dg.sum((0, 1)).flatten().to(p.dt_bias.dtype)
         if p.beta_ceiling is not None:
-            d_beta *= self.beta * (-p.beta.to(p.state_dtype)).sigmoid()
+            d_beta *= self.beta * (-self._raw_beta).sigmoid()
         return dg.to(p.g.dtype), d_beta.to(p.beta.dtype), d_A_log, d_dt_bias
 
 

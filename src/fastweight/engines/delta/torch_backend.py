@@ -8,13 +8,12 @@ from torch import Tensor
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.torch_activations import Activations, norm_backward, norm_factor
 from fastweight.engines.delta.torch_chunk import Chunk
-from fastweight.engines.delta.torch_invariance import invariant_backward, invariant_forward
 from fastweight.runtime.chunks import Visit, new_result, plan_visits
+from fastweight.runtime.constants import CPU_CACHE_ELEMENTS
+from fastweight.runtime.groups import Groups, has_groups
 
 # Tokens in a visit. Fewer mean less arithmetic, and more calls, which a GPU pays more for.
 _CPU_CHUNK, _DEVICE_CHUNK = 32, 64
-# State elements in one visit on a CPU: enough to amortise Python, few enough to stay in cache.
-_CPU_VISIT_ELEMENTS = 1 << 18
 
 
 class _Walk:
@@ -27,7 +26,7 @@ class _Walk:
         lanes, self.length = batch, _DEVICE_CHUNK
         if p.v.device.type == "cpu":
             self.length = _CPU_CHUNK
-            lanes = _CPU_VISIT_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
+            lanes = CPU_CACHE_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
         self.visits = plan_visits(batch, tokens, p.cu_seqlens, self.length, max(lanes, 1))
         self.activations = Activations(p)
         self.gate, self.beta = self.activations.gate, self.activations.beta
@@ -78,15 +77,20 @@ class _Walk:
             visit.write_state(states, state)
 
 
-def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
-    """The outputs, and the final state if it is wanted."""
-    if p.batch_invariant and p.v.numel():
-        return invariant_forward(forward, p, want_final_state)
+def _forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     walk = _Walk(p)
     out, states = new_result(p.v, walk.visits), walk.working_states(p.initial_state)
     for visit, chunk, errors, state in walk.run(states):
         walk.write(visit, out, chunk.outputs(errors, state))
     return out, walk.user_layout(states).contiguous() if want_final_state else None
+
+
+def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    """For batch invariance, a device takes a packed batch, in which all visits have one shape."""
+    if has_groups(p):
+        return Groups(p).forward(lambda _, x: _forward(x, want_final_state), want_final_state)
+    out, final = _forward(p.packed() if p.batch_invariant else p, want_final_state)
+    return out.view(p.v.shape), final
 
 
 def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
@@ -101,10 +105,8 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype)
     return torch.stack(incoming)[visits.clamp(max=len(incoming) - 1)].mT.to(dtype)
 
 
-def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
-    """All gradients. The forward pass is run again, keeping what is costly of each chunk."""
-    if p.batch_invariant and p.v.numel():
-        return invariant_backward(backward, p, d_out, d_final_state)
+def _backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+    """The forward pass is run again, keeping what is costly of each chunk."""
     walk = _Walk(p)
     replay = walk.run(walk.working_states(p.initial_state))
     kept = [(visit, chunk.inverse, errors, state.clone()) for visit, chunk, errors, state in replay]
@@ -128,3 +130,12 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
     if p.initial_state is not None:
         d_initial = walk.user_layout(d_states).contiguous().to(p.initial_state.dtype)
     return Gradients(dq, dk, dv, dg, d_beta, d_initial, d_A_log, d_dt_bias)
+
+
+def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+    if has_groups(p):
+        return Groups(p).backward(lambda _, *x: _backward(*x), d_out, d_final_state)
+    if not p.batch_invariant:
+        return _backward(p, d_out, d_final_state)
+    d = _backward(p.packed(), d_out.flatten(0, 1)[None], d_final_state)
+    return Gradients._make([*(dx.view(x.shape) for dx, x in zip(d, p[:5], strict=False)), *d[5:]])

@@ -19,14 +19,17 @@ def _ordered(x: Tensor, reverse: bool) -> Tensor:
 
 
 def _tokens_before(s: Tensor, offsets: Tensor | None, reverse: bool) -> Tensor:
-    """How many tokens of its sequence come before each one, in the order of travel."""
+    """How many tokens of its sequence come before each one, in the order of travel.
+
+    A spare token has none, and so stands alone.
+    """
     token = torch.arange(s.shape[1], device=s.device)
     first, beyond = torch.zeros_like(token), torch.full_like(token, s.shape[1])
     if offsets is not None:
         offsets = offsets.long().contiguous()
         owners = torch.searchsorted(offsets, token, right=True).clamp(max=len(offsets) - 1)
         first, beyond = offsets[owners - 1], offsets[owners]
-    before = beyond - 1 - token if reverse else token - first
+    before = (beyond - 1 - token if reverse else token - first).where(token < beyond, 0)
     return _ordered(before[None, :, None, None], reverse)
 
 

@@ -79,9 +79,17 @@ class Problem(NamedTuple):
             return self.v.new_empty(shape, dtype=self.state_dtype), final
         return self.v.new_empty((*self.q.shape[:3], self.v.shape[3])), final
 
-    def empty_chunk_states(self) -> Tensor:
+    def empty_gradients(self) -> "Gradients":
+        tokenwise = (x.new_empty((*self.q.shape[:3], x.shape[3])) for x in self[:4])
+        initial, heads = self.initial_state, self.q.shape[2]
+        d_initial = None if initial is None else self.empty_states(heads, initial.dtype)
+        d_bonus = None if self.bonus is None else self.bonus.new_empty(self.bonus.shape)
+        return Gradients._make([*tokenwise, d_initial, d_bonus])
+
+    def empty_chunk_states(self, dtype: torch.dtype | None = None) -> Tensor:
         """For the state that enters each chunk. Every back end fills and reads the same format."""
-        return self.v.new_empty((self.v.shape[2], self.entries, self.v.shape[3], self.k.shape[3]))
+        shape = self.v.shape[2], self.entries, self.v.shape[3], self.k.shape[3]
+        return self.v.new_empty(shape, dtype=dtype)
 
 
 def chunk_length(dtype: torch.dtype, key_dim: int) -> int:

@@ -10,9 +10,10 @@ from fastweight.engines.diagonal import slots
 from fastweight.engines.diagonal.problem import Gradients, Problem
 from fastweight.engines.diagonal.torch_chunks import Chunks
 from fastweight.engines.diagonal.torch_slabs import Slab, plan_slabs
+from fastweight.engines.diagonal.torch_token import is_step, take_slot_step, take_step
+from fastweight.runtime.decay import Decay
 from fastweight.runtime.differentiation import Results
-
-_WEAK = -0.25  # of a chunk's whole gate
+from fastweight.runtime.groups import Group, Groups, has_groups
 
 
 def _read(p: Problem, slab: Slab, x: Tensor) -> Tensor:
@@ -45,18 +46,14 @@ def _working_states(p: Problem, given: Tensor | None, group: int) -> Tensor:
 
 
 def _carry(states: Tensor, slab: Slab, total: Tensor, updates: Tensor, backwards: bool) -> Tensor:
-    """Move `states` through the slab, and return those that enter each chunk. It spends `updates`.
-
-    A weak decay is applied as a loss, so that it is not rounded alike in every chunk.
-    """
-    weak = total > _WEAK
-    kept, lost = total.exp().masked_fill_(weak, 1), total.expm1().masked_fill_(~weak, 0)
+    """Move `states` through the slab, and return those entering each chunk."""
+    decay = Decay.of(total)
     entering, order = torch.empty_like(updates), range(updates.shape[1])
     for chunk in reversed(order) if backwards else order:
         owners = slab.owners[:, chunk]
         state = entering[:, chunk] = states.index_select(0, owners)
-        moved = updates[:, chunk].addcmul_(state, lost[:, chunk]).addcmul_(state, kept[:, chunk])
-        states.index_copy_(0, owners, moved)
+        decay.at(slice(None), chunk).apply(state, out=state)
+        states.index_copy_(0, owners, state.add_(updates[:, chunk]))
     return entering
 
 
@@ -78,12 +75,11 @@ def _outputs(chunks: Chunks, q: Tensor, scores: Tensor, v: Tensor, entering: Ten
     return (scores @ v).add_((q * chunks.read) @ entering.mT)
 
 
-def _forward(p: Problem, want_final_state: bool, keep: bool) -> Results:
-    """The outputs and, where they are wanted, the final state and the state entering each chunk."""
-    out, final = p.empty_results(want_final_state)
-    states, kept = _working_states(p, p.initial_state, 1), None
-    if keep:
-        kept = p.empty_chunk_states().zero_()
+def _forward(p: Problem, want_final_state: bool, kept: Tensor | None) -> Results:
+    """`kept` gets the state that enters each chunk."""
+    if is_step(p) and not p.transposed and p.group == 1:
+        return take_step(p, want_final_state)
+    (out, final), states = p.empty_results(want_final_state), _working_states(p, p.initial_state, 1)
     out.zero_()
     for slab, chunks, v, entering in _scan(p, plan_slabs(p), states, kept):
         q, entering = _read(p, slab, p.q) * p.query_scale, _for_queries(p, entering)
@@ -92,20 +88,45 @@ def _forward(p: Problem, want_final_state: bool, keep: bool) -> Results:
         else:
             slab.write(out, _outputs(chunks, q, chunks.scores(q), v, entering))
     out = out.softmax(-1) if p.transposed else out
-    return out, None if final is None else final.copy_(_user_layout(p, states)), kept
+    return out, None if final is None else final.copy_(_user_layout(p, states))
+
+
+def _entries(p: Problem, group: Group) -> Tensor:
+    """Those of the batch that a group's own stand for."""
+    starts, sequences = torch.tensor(group.starts), torch.tensor(group.sequences)
+    chunks = -(-group.length // p.chunk)
+    firsts = sequences * chunks if p.cu_seqlens is None else starts // p.chunk + sequences
+    return (firsts[:, None] + torch.arange(chunks)).flatten()
+
+
+def _forward_keeping(p: Problem, want_final_state: bool, keep: bool) -> Results:
+    """The outputs, the final state if it is wanted, and with `keep` that entering each chunk."""
+    kept = p.empty_chunk_states().zero_() if keep else None
+    if not has_groups(p):
+        return *_forward(p, want_final_state, kept), kept
+
+    def job(group: Group, dense: Problem) -> Results:
+        own = None if kept is None else dense.empty_chunk_states()
+        results = _forward(dense, want_final_state, own)
+        if kept is not None and own is not None:
+            kept[:, _entries(p, group)] = own
+        return results
+
+    return *Groups(p).forward(job, want_final_state), kept
 
 
 def forward(p: Problem, want_final_state: bool) -> Results:
-    return _forward(p, want_final_state, keep=False)[:2]
+    if is_step(p):
+        return take_step(p, want_final_state)
+    return _forward_keeping(p, want_final_state, keep=False)[:2]
 
 
-def backward(
-    p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | None = None
-) -> Gradients:
-    """All gradients. In a transposed problem, q and the cotangent trade places."""
+def _backward(p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | None) -> Gradients:
+    """In a transposed problem, q and the cotangent trade places."""
     slabs, heads = plan_slabs(p), p.q.shape[2]
-    if kept is None:
-        kept = p.empty_chunk_states()
+    overflows = p.v.dtype == torch.float16  # a state sums many tokens
+    if kept is None or overflows:
+        kept = p.empty_chunk_states(p.state_dtype if overflows else None)
         for _ in _scan(p, slabs, _working_states(p, p.initial_state, 1), kept):
             pass
     readers, results = (d_out, p.q) if p.transposed else (p.q, d_out)
@@ -139,5 +160,23 @@ def backward(
     return Gradients._make([*d, d_initial, None if p.bonus is None else d_bonus.to(p.bonus.dtype)])
 
 
-slots_forward = functools.partial(slots.forward, _forward)
+def backward(
+    p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | None = None
+) -> Gradients:
+    if not has_groups(p):
+        return _backward(p, d_out, d_final, kept)
+
+    def job(group: Group, dense: Problem, d_rows: Tensor, d_states: Tensor | None) -> Gradients:
+        own = None if kept is None else kept[:, _entries(p, group)]
+        return _backward(dense, d_rows, d_states, own)
+
+    return Groups(p).backward(job, d_out, d_final)
+
+
+def slots_forward(p: slots.SlotProblem, want_final_state: bool) -> Results:
+    if is_step(p):
+        return take_slot_step(p, want_final_state)
+    return slots.forward(_forward_keeping, p, want_final_state)
+
+
 slots_backward = functools.partial(slots.backward, backward)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fastweight.engines.diagonal.problem import Problem
 from fastweight.runtime.chunks import packed_entries
+from fastweight.runtime.constants import CPU_CACHE_ELEMENTS
 
-# Elements of a slab's widest tiles: few enough for a CPU's cache, and enough to keep a GPU busy.
-_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 23
+_DEVICE_ELEMENTS = 1 << 23  # of a slab's widest tiles: enough to keep a GPU busy
 
 
 class Slab(NamedTuple):
@@ -52,7 +52,7 @@ def plan_slabs(p: Problem) -> list[Slab]:
     if not p.batch_invariant:
         length = min(length, 1 << (tokens - 1).bit_length())
         narrow, wide = sorted((p.k.shape[3], p.v.shape[3]))
-        budget = _CPU_ELEMENTS if p.v.is_cpu else _DEVICE_ELEMENTS
+        budget = CPU_CACHE_ELEMENTS if p.v.is_cpu else _DEVICE_ELEMENTS
         most = max(budget // (heads * max(wide, length) * max(narrow, length)), 1)
     positions, present = positions[..., :length], present[..., :length]
     if p.reverse:

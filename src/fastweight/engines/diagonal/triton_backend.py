@@ -185,7 +185,7 @@ def backward(
     """All gradients. `states` are those that enter each chunk, if the forward pass kept them."""
     require_width(p.k, MAX_KEY_DIM)
     call, heads = _Call(plan, p, slotted), p.q.shape[2]
-    dq, dk, dv, dg = (x.new_empty((*p.q.shape[:3], x.shape[3])) for x in (p.q, p.k, p.v, p.g))
+    dq, dk, dv, dg, d_initial, _ = p.empty_gradients()
     # In a transposed problem q and the cotangent trade places, and dq is a scan's output.
     readers, results = (strided(d_out), call.q) if p.transposed else (call.q, strided(d_out))
     prepared, scanned = call.prepare(readers, backward=True), dq if p.transposed else None
@@ -194,9 +194,7 @@ def backward(
         call.scan(prepared, initial=p.initial_state, out=scanned, states=states)
     elif p.transposed:
         call.scan(prepared, initial=p.initial_state, out=scanned)
-    d_states, d_initial = call.new_chunk_states(heads), None
-    if p.initial_state is not None:
-        d_initial = p.empty_states(heads, p.initial_state.dtype)
+    d_states = call.new_chunk_states(heads)
     call.scan(
         prepared, initial=d_final, final=d_initial, out=dv, states=d_states, cotangent=results
     )

@@ -37,7 +37,6 @@ class Config:
     first_slot: int
     first_row: int
     skips_padding: bool
-    spare_tokens: bool
     row_per_token: bool
 
     value_block: int = 0
@@ -65,7 +64,8 @@ def _verify_variant(c: Config, tokens: int) -> Variant:
     """64 tokens take four warps, whose products on Hopper can fault on tiles narrower than 64."""
     warps, width = (2, 32) if tokens < 64 else (4, 64)
     sized = replace(c, tokens=tokens, value_block=width, key_block=max(c.key_block, width))
-    return Variant(sized, warps, None, c.starts_early)
+    # Its rare second pass may spill, so that as many programs fit as shared memory allows.
+    return Variant(sized, warps, 128 if tokens == 16 else None, c.starts_early)
 
 
 @functools.cache

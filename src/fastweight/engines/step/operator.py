@@ -1,5 +1,6 @@
 """The engine's operators."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -7,14 +8,19 @@ from torch import Tensor
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.step import torch_backend, torch_gradients
-from fastweight.engines.step.request import Request, check_indices
+from fastweight.engines.step.request import Request, check_indices, check_real_gates
 from fastweight.runtime.backends import Engine, in_pytorch
 from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.op import Op
 
+_MOST_WALKED = 16  # tokens in an average sequence
+
 _ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"})
-_POOLS = _ENGINE._replace(check_values=lambda p, *fields: check_indices(p, Request(*fields)))
+_POOLS = _ENGINE._replace(
+    check_values=lambda p, *fields: check_indices(p, Request(*fields)),
+    check_gates=lambda p, *fields: check_real_gates(p, Request(*fields)),
+)
 
 
 def _pool_op(name: str, *written: str) -> Op:
@@ -24,16 +30,35 @@ def _pool_op(name: str, *written: str) -> Op:
     return Op(name, Problem, Request.__annotations__, _POOLS, "serve", flops, mutates=written)
 
 
+def _has_chunked_form(p: Problem) -> bool:
+    return p.g.ndim == p.beta.ndim == 3
+
+
+def _forward(p: Any, want_final_state: bool, forced: str | None) -> Any:
+    """Long sequences go by chunks. A layer's first call compiles both ways."""
+    plan, arguments = p.v.plan, (p, want_final_state, forced)
+    walk, by_chunks = functools.partial(Op.serve, RECURRENT.forward_op), CHUNKED.forward_op.serve
+    invariant = (
+        plan.settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
+    )
+    if invariant or not _has_chunked_form(p):
+        return walk(*arguments)
+    is_long = p.v.shape[0] * p.v.shape[1] > _MOST_WALKED * p.sequences
+    plan.record(walk if is_long else by_chunks, *arguments, when=False)
+    return (by_chunks if is_long else walk)(*arguments)
+
+
 def _backward(p: Problem, d_out: Tensor, d_state: Tensor | None, forced: str | None) -> Gradients:
     """No kernel has the gradients of a gate or beta per channel, whichever back end is forced."""
-    if p.g.ndim == p.beta.ndim == 3:
+    if _has_chunked_form(p):
         return CHUNKED.backward_op.serve(p, d_out, d_state, forced)
-    return in_pytorch(torch_gradients.backward, p, d_out, d_state, like=CHUNKED.empty_gradients(p))
+    return in_pytorch(torch_gradients.backward, p, d_out, d_state, like=p.empty_gradients())
 
 
 _READ = _pool_op("read_pool", "out", "final", "snapshots")
 _WRITE = _pool_op("update_pool", "out", "final", "pool", "snapshots")
 RECURRENT = Differentiable("recurrent_delta_rule", Problem, Gradients, _ENGINE)
+RECURRENT.forward_op.serve = _forward  # type: ignore[method-assign]
 RECURRENT.backward_op.serve = _backward  # type: ignore[method-assign]
 
 

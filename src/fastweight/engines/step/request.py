@@ -1,12 +1,15 @@
 """What the step engine is asked for beside a problem's tokens, and checks of its index values."""
 
+from collections import Counter
+from collections.abc import Iterable
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
-from fastweight.runtime.checks import check_offsets, fail, may_read
+from fastweight.runtime.checks import check_gates, check_offsets, fail, may_read
 from fastweight.runtime.op import Size
 
 MAX_TREE = 64  # tokens that the kernels can follow parents among: the bits of a mask
@@ -31,7 +34,7 @@ class Request(NamedTuple):
     writes_back: bool = False  # whether the last state replaces the one in the pool
     first_slot: int = 0  # lower slots are padding
     skips_padding: bool = False  # padding then gives zeros, and no snapshots
-    spare_tokens: bool = False  # tokens may follow the last sequence. They give zeros
+    spare_tokens: bool = False  # unread. Exported programs pass it
 
     @property
     def token_states(self) -> Tensor | None:
@@ -55,12 +58,25 @@ def _refuse(name: str, expected: str, values: Tensor, wrong: Tensor) -> None:
         raise fail(name, expected, f"{int(values[tuple(position)])} at {position}")
 
 
-def check_range(name: str, indices: Tensor, first: int, count: int, written: bool) -> None:
-    _refuse(name, f"indices below {count}", indices, indices >= count)
-    if written:
-        values, counts = indices[indices >= first].unique(return_counts=True)
-        if (counts > 1).any():
-            raise fail(name, "distinct indices to write", f"{int(values[counts > 1][0])} twice")
+def check_range(name: str, indices: Tensor, count: int) -> None:
+    if (
+        max(indices.flatten().tolist() if indices.ndim > 1 else indices.tolist(), default=-1)
+        >= count
+    ):
+        _refuse(name, f"indices below {count}", indices, indices >= count)
+
+
+def check_distinct(name: str, indices: Iterable[int], first: int) -> None:
+    """Those below `first` are padding."""
+    written = [index for index in indices if index >= first]
+    if len(set(written)) < len(written):
+        twice = min(index for index, count in Counter(written).items() if count > 1)
+        raise fail(name, "distinct indices to write", f"{twice} twice")
+
+
+def _within(lengths: list[int], table: Tensor) -> Tensor:
+    """The columns of a table that stand for a token."""
+    return torch.arange(table.shape[1]) < torch.tensor(lengths)[:, None]
 
 
 def check_indices(p: Problem, r: Request) -> None:
@@ -68,40 +84,49 @@ def check_indices(p: Problem, r: Request) -> None:
     if not may_read(p.v):
         return
     tokens = p.v.shape[1]
-    check_offsets(p.cu_seqlens, tokens, r.spare_tokens)
-    lengths = torch.full((p.sequences,), tokens)
+    check_offsets(p.cu_seqlens, tokens)
+    lengths = [tokens] * p.sequences
     if p.cu_seqlens is not None:
-        lengths = p.cu_seqlens.cpu().diff()
-        if r.longest is not None:
-            expected = (
-                f"lengths of at most {r.longest} (cache_steps, max_seqlen, or the width of "
-                "retrieve_parent_token)"
+        lengths = p.cu_seqlens.diff().tolist()
+        if r.longest is not None and max(lengths, default=0) > (longest := int(r.longest)):
+            bounds = "cache_steps, max_seqlen, or the width of retrieve_parent_token"
+            given = torch.tensor(lengths)
+            _refuse(
+                "cu_seqlens", f"lengths of at most {longest} ({bounds})", given, given > longest
             )
-            _refuse("cu_seqlens", expected, lengths, lengths > int(r.longest))
 
-    active = lengths > 0
+    active = [length > 0 for length in lengths]
     if r.accepted is not None:
         accepted = r.accepted.cpu()
-        wrong = (accepted < -1) | (accepted >= lengths)
+        wrong = (accepted < -1) | (accepted >= torch.tensor(lengths))
         _refuse("accepted_token", "-1 or a token of the sequence", accepted, wrong)
-        active = accepted >= 0
+        active = (accepted >= 0).tolist()
     if r.parents is not None:
         parents, token = r.parents.cpu(), torch.arange(r.parents.shape[1])
-        wrong = ((parents < -1) | (parents >= token)) & (token > 0) & (token < lengths[:, None])
+        wrong = ((parents < -1) | (parents >= token)) & (token > 0) & _within(lengths, parents)
         _refuse("retrieve_parent_token", "-1 or an earlier token", parents, wrong)
 
     if r.pool is not None and r.slots is not None:
-        slots = r.slots.cpu()
         if r.resume is not None:
-            resume, columns = r.resume.cpu(), slots.shape[1]
-            wrong = ((resume < 1) | (resume > columns)) & active
+            resume, columns = r.resume.cpu(), r.slots.shape[1]
+            wrong = ((resume < 1) | (resume > columns)) & torch.tensor(active, dtype=torch.bool)
             _refuse("num_accepted_tokens", f"1 to {columns}", resume, wrong)
         name = "ssm_state_indices" if r.skips_padding else "initial_state_indices"
-        check_range(name, slots, r.first_slot, len(r.pool), False)
+        check_range(name, r.slots, r.pool.shape[0])
         if r.writes_back:
-            check_range(name, slots.where(active, -1), r.first_slot, len(r.pool), True)
+            check_distinct(name, compress(r.slots.tolist(), active), r.first_slot)
     if r.rows is not None and (states := r.token_states) is not None:
         rows, name = r.rows.cpu(), "intermediate_state_indices"
+        used = torch.tensor(active, dtype=torch.bool)
         if rows.ndim == 2:
-            active, name = torch.arange(rows.shape[1]) < lengths[:, None], "ssm_state_indices"
-        check_range(name, rows.where(active, -1), r.first_row, len(states), True)
+            used, name = _within(lengths, rows), "ssm_state_indices"
+        check_range(name, rows.where(used, -1), len(states))
+        check_distinct(name, rows[used].tolist(), r.first_row)
+
+
+def check_real_gates(p: Problem, r: Request) -> None:
+    """Padding may hold anything."""
+    real = None
+    if r.slots is not None and may_read(p.v):
+        real = (r.slots.cpu() >= r.first_slot).reshape(p.sequences, r.slots[:1].numel()).any(1)
+    check_gates(p, real=real)

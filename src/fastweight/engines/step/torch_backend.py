@@ -1,4 +1,7 @@
-"""The PyTorch back end: a loop over tokens, with the states in a bank of rows. Any device."""
+"""The PyTorch back end: a loop over tokens, with the states in a bank of rows. Any device.
+
+On a CPU, it hands plain decoding to `torch_chains`.
+"""
 
 from typing import Any
 
@@ -6,9 +9,13 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
+from fastweight.engines.step import torch_chains
 from fastweight.engines.step.request import Request
 from fastweight.engines.step.torch_tokens import Tokens, read_state
-from fastweight.runtime.rows import read_rows, write_rows
+from fastweight.runtime.groups import Groups, has_groups
+from fastweight.runtime.rows import overwrite, read_rows, write_rows
+
+_PER_SEQUENCE = "slots", "resume", "rows", "parents", "accepted"
 
 
 def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -37,9 +44,9 @@ def _keep_snapshots(r: Request, tokens: Tokens, live: Tensor, states: Tensor) ->
     write_rows(buffer, (rows, steps), wanted, tokens.user_layout(states))
 
 
-def serve(p: Problem, *fields: Any) -> None:
-    """The bank has a row for each sequence, one for tokens outside all, and maybe one per token."""
-    r, tokens, number = Request(*fields), Tokens(p), p.sequences
+def _serve_from_bank(p: Problem, r: Request) -> None:
+    """The bank has a row for each sequence, one for spare tokens, and maybe one per token."""
+    tokens, number = Tokens(p), p.sequences
     count, sequence = len(tokens.v), torch.arange(number, device=p.v.device)
     remembers = any(x is not None for x in (r.rows, r.parents, r.accepted))
     bank = tokens.new_states(number + 1 + (count if remembers else 0))
@@ -61,10 +68,10 @@ def serve(p: Problem, *fields: Any) -> None:
         ends = torch.where(moves, number + 1 + tokens.starts + last, sequence)
 
     out = torch.empty_like(tokens.v)
-    for group in tokens.groups:
-        state = bank[targets[group]] = tokens.step(bank[sources[group]], group)
+    for step in tokens.steps:
+        state = bank[targets[step]] = tokens.step(bank[sources[step]], step)
         if r.out is not None:
-            out[group] = read_state(state, tokens.q[group])
+            out[step] = read_state(state, tokens.q[step])
 
     live = tokens.covered
     if r.skips_padding:
@@ -78,7 +85,39 @@ def serve(p: Problem, *fields: Any) -> None:
     _keep_snapshots(r, tokens, live, bank[number + 1 :])
 
 
-def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+def _serve(p: Problem, r: Request) -> None:
+    plain = r.parents is None and r.rows is None and r.accepted is None and r.resume is None
+    with torch.inference_mode():  # in which the pool may have been made
+        (torch_chains.serve if plain and torch_chains.takes(p) else _serve_from_bank)(p, r)
+
+
+def serve(p: Problem, *fields: Any) -> None:
+    r = Request(*fields)
+    if not has_groups(p):
+        return _serve(p, r)
+    if r.pool is not None and r.slots is None:
+        r = r._replace(slots=torch.arange(p.sequences))
+    tables = {name: x for name in _PER_SEQUENCE if (x := getattr(r, name)) is not None}
+    out = None if r.out is None else p.v.new_zeros(p.v.shape)  # the request's may be an input
+    for group in Groups(p, most=p.sequences).all:
+        dense, own = group.of(p), {name: x[group.index] for name, x in tables.items()}
+        rows = None if out is None else dense.v.new_empty(dense.v.shape)
+        _serve(dense, r._replace(out=rows, **own))
+        if out is not None and rows is not None:
+            group.write(out, rows)
+    if r.out is not None and out is not None:
+        overwrite(r.out, out)
+
+
+def _forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    if torch_chains.takes(p):
+        return torch_chains.forward(p, want_final_state)
     out, final = p.empty_results(want_final_state)
-    serve(p, *Request(out, final, pool=p.initial_state))
+    _serve_from_bank(p, Request(out, final, pool=p.initial_state))
     return out, final
+
+
+def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    if has_groups(p):
+        return Groups(p).forward(lambda _, x: _forward(x, want_final_state), want_final_state)
+    return _forward(p, want_final_state)

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.torch_activations import Activations, norm_backward
 from fastweight.engines.step.torch_tokens import Tokens, read_state
+from fastweight.runtime.groups import Groups, has_groups, without_spare_tokens
 
 
 def _bank(tokens: Tokens, given: Tensor | None) -> Tensor:
@@ -17,11 +18,11 @@ def _bank(tokens: Tokens, given: Tensor | None) -> Tensor:
     return bank
 
 
-def _advance(tokens: Tokens, bank: Tensor, group: Tensor) -> Tensor:
+def _advance(tokens: Tokens, bank: Tensor, step: Tensor) -> Tensor:
     """Step the bank in place, and return the states from before."""
-    owners = tokens.owners[group]
+    owners = tokens.owners[step]
     before = bank[owners]
-    bank[owners] = tokens.step(before, group)
+    bank[owners] = tokens.step(before, step)
     return before
 
 
@@ -32,35 +33,35 @@ def _key_gradient(p: Problem, x: Tensor, gradient: Tensor) -> Tensor:
     return (norm_backward(x.to(gradient.dtype), gradient) if p.normalize else gradient).to(x.dtype)
 
 
-def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+def _backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """States are kept every √T steps, and those between are computed again."""
     tokens = Tokens(p)
-    size = math.isqrt(len(tokens.groups)) + 1
+    size = math.isqrt(len(tokens.steps)) + 1
     bank, kept = _bank(tokens, p.initial_state), []
-    for first in range(0, len(tokens.groups), size):
-        kept.append((tokens.groups[first : first + size], bank.clone()))
-        for group in kept[-1][0]:
-            _advance(tokens, bank, group)
+    for first in range(0, len(tokens.steps), size):
+        kept.append((tokens.steps[first : first + size], bank.clone()))
+        for step in kept[-1][0]:
+            _advance(tokens, bank, step)
 
     d_bank, d_out = _bank(tokens, d_final_state), d_out.flatten(0, 1).to(p.state_dtype)
-    like = tokens.q, tokens.k, tokens.v, tokens.decay[0], tokens.beta
+    like = tokens.q, tokens.k, tokens.v, tokens.decay.loss[..., 0], tokens.beta
     dq, dk, dv, dg, d_beta = (x.new_empty(x.shape) for x in like)
     while kept:
-        groups, bank = kept.pop()
-        incoming = [_advance(tokens, bank, group) for group in groups]
-        for group in reversed(groups):
-            owners, k, beta, do = (x[group] for x in (tokens.owners, tokens.k, tokens.beta, d_out))
-            decayed = tokens.decayed(incoming.pop(), group)
-            errors = tokens.errors(decayed, group)
-            dq[group] = read_state(tokens.written(decayed, errors, group).mT, do)
-            d_state = d_bank[owners] + tokens.q[group][..., None] * do[..., None, :]
+        steps, bank = kept.pop()
+        incoming = [_advance(tokens, bank, step) for step in steps]
+        for step in reversed(steps):
+            owners, k, beta, do = (x[step] for x in (tokens.owners, tokens.k, tokens.beta, d_out))
+            decayed = tokens.decayed(incoming.pop(), step)
+            errors = tokens.errors(decayed, step)
+            dq[step] = read_state(tokens.written(decayed, errors, step).mT, do)
+            d_state = d_bank[owners] + tokens.q[step][..., None] * do[..., None, :]
             d_update = read_state(d_state, k)
-            d_beta[group] = (d_update * errors).sum_to_size(beta.shape)
-            d_errors = dv[group] = d_update * beta
-            dk[group] = read_state(d_state.mT, beta * errors) - read_state(decayed.mT, d_errors)
+            d_beta[step] = (d_update * errors).sum_to_size(beta.shape)
+            d_errors = dv[step] = d_update * beta
+            dk[step] = read_state(d_state.mT, beta * errors) - read_state(decayed.mT, d_errors)
             d_state -= k[..., None] * d_errors[..., None, :]
-            dg[group] = (d_state * decayed).sum(-1).sum_to_size(len(group), *dg.shape[1:])
-            d_bank[owners] = tokens.decayed(d_state, group)
+            dg[step] = (d_state * decayed).sum(-1).sum_to_size(len(step), *dg.shape[1:])
+            d_bank[owners] = tokens.decayed(d_state, step)
 
     dg, d_beta, d_A_log, d_dt_bias = Activations(p).gradients(
         dg.view(p.g.shape), d_beta.view(p.beta.shape)
@@ -72,3 +73,10 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
     dq, dk = _key_gradient(p, p.q, dq * p.query_scale), _key_gradient(p, p.k, dk)
     dv = dv.view(p.v.shape).to(p.v.dtype)
     return Gradients(dq, dk, dv, dg, d_beta, d_initial, d_A_log, d_dt_bias)
+
+
+def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+    if has_groups(p):
+        return Groups(p).backward(lambda _, *x: _backward(*x), d_out, d_final_state)
+    *tokenwise, d_out = (without_spare_tokens(x, p.cu_seqlens) for x in (*p[:5], d_out))
+    return _backward(Problem._make([*tokenwise, *p[5:]]), d_out, d_final_state)

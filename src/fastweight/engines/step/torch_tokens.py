@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.delta.torch_activations import Activations, norm_factor
+from fastweight.runtime.decay import Decay
 
 
 def read_state(state: Tensor, x: Tensor) -> Tensor:
@@ -15,16 +16,14 @@ def read_state(state: Tensor, x: Tensor) -> Tensor:
 
 
 def _operands(p: Problem) -> list[Tensor]:
-    """q, k, v, beta and the decay in two parts."""
+    """q, k, v, beta and the two parts of the decay."""
     activations, heads = Activations(p), p.v.shape[2]
     q, k, v = (x.to(p.state_dtype) for x in (p.q, p.k, p.v))
     if p.normalize:
         q, k = q * norm_factor(q), k * norm_factor(k)
     q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q * p.query_scale, k))
-    # A weak decay, rounded to one float, would be wrong in the same direction at every token.
-    gate, weak = activations.gate, activations.gate > -0.5
-    decay = torch.where(weak, 1.0, gate.exp()), torch.where(weak, gate.expm1(), 0.0)
-    operands = q, k, v, activations.beta, *decay
+    loss, rest = Decay.of(activations.gate)
+    operands = q, k, v, activations.beta, loss, torch.ones_like(loss) if rest is None else rest
     return [(x if x.ndim == 4 else x[..., None]).flatten(0, 1) for x in operands]
 
 
@@ -37,7 +36,7 @@ def _single_tokens(p: Problem) -> Iterator[Problem]:
 class Tokens:
     """Tensors are `[B * T, Hv, channels or 1]`, activated and in the working dtype.
 
-    `groups` lists tokens that can step together, each after the tokens before it in its sequence.
+    `steps` lists tokens that can step together, each after the tokens before it in its sequence.
     """
 
     def __init__(self, p: Problem) -> None:
@@ -49,7 +48,8 @@ class Tokens:
             if alone
             else _operands(p)
         )
-        self.q, self.k, self.v, self.beta, *self.decay = operands
+        self.q, self.k, self.v, self.beta, *decay = operands
+        self.decay = Decay(*(part[..., None] for part in decay))
 
         v = self.v
         index = torch.arange(batch * length, device=v.device)
@@ -62,16 +62,12 @@ class Tokens:
         self.owners = owners.where(self.covered, p.sequences)  # one more, for all other tokens
         self.positions = index - offsets[self.owners]
         if p.cu_seqlens is None and not alone:
-            self.groups = list(index.view(batch, length).T)
-        elif v.is_cpu and not alone:
-            ranks = self.positions.abs()
-            self.groups = list(ranks.argsort(stable=True).split(ranks.bincount().tolist()))
+            self.steps = list(index.view(batch, length).T)
         else:  # which also leaves the lengths on the device
-            self.groups = list(index[:, None])
+            self.steps = list(index[:, None])
 
     def decayed(self, state: Tensor, tokens: Tensor) -> Tensor:
-        coarse, fine = (part[tokens][..., None] for part in self.decay)
-        return torch.addcmul(state * coarse, state, fine)
+        return self.decay.at(tokens).apply(state)
 
     def errors(self, decayed: Tensor, tokens: Tensor) -> Tensor:
         return self.v[tokens] - read_state(decayed, self.k[tokens])

@@ -15,12 +15,13 @@ from fastweight.engines.step.request import MAX_TREE, Request
 from fastweight.runtime.backends import Declined, require_width
 from fastweight.runtime.device import Target, interpreting, multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
+from fastweight.runtime.rows import overwrite
 from fastweight.tiles.gates import gates_of
 from fastweight.tiles.pools import indices_of, pool_of
 from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.strided import is_readable, strided
 
-_OF_THE_REQUEST = "writes_back", "first_slot", "first_row", "skips_padding", "spare_tokens"
+_OF_THE_REQUEST = "writes_back", "first_slot", "first_row", "skips_padding"
 
 
 def _config(p: Problem, r: Request, target: Target) -> config.Config:
@@ -51,7 +52,7 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
     shared |= {"slots": indices_of(r.slots), "parents": indices_of(r.parents)}
     written = {"final": pool_of(r.final, v_first), "snapshots": pool_of(r.token_states, v_first)}
 
-    more = any(written.values()) or c.writes_back or c.skips_padding or c.spare_tokens
+    more = any(written.values()) or c.writes_back or c.skips_padding
     only_reads, verifies = shared["pool"] and shared["slots"] and shared["out"] and not more, False
     if only_reads and config.can_verify(c, target):
         verifies = longest <= TREE_SIZES[-1] and not p.batch_invariant
@@ -84,7 +85,7 @@ def serve(plan: Plan, p: Problem, *fields: Any) -> None:
         return _launch(plan, p, r, longest)
     out = p.v.new_empty(p.v.shape)
     _launch(plan, p, r._replace(out=out), longest)
-    plan.compute(Tensor.copy_, r.out, out)
+    plan.compute(overwrite, r.out, out)
 
 
 def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:

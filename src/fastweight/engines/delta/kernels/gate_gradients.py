@@ -1,4 +1,7 @@
-"""The gradients of g, beta, `A_log` and `dt_bias`, from the sums of `chunk_gradients`."""
+"""The gradients of g, beta, `A_log` and `dt_bias`, from the sums of `chunk_gradients`.
+
+As the last kernel of a backward pass, it also clears every gradient's spare tokens.
+"""
 
 import functools
 import math
@@ -24,11 +27,16 @@ from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
 from fastweight.tiles.scalars import Scalars, store_scalars
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+from fastweight.tiles.spare import clear_spare_tokens
+from fastweight.tiles.strided import Strided
 
 
 @dataclass(frozen=True)
 class GateConfig:
+    key_heads: int
     value_heads: int
+    key_dim: int
+    value_dim: int
     heads: int  # of one program
     chunk: int
     beta_ceiling: int | None
@@ -37,7 +45,13 @@ class GateConfig:
 @functools.cache
 def gate_variant(layer: Layer, chunk: int) -> Variant:
     heads = math.gcd(layer.value_heads, 8)
-    return Variant(GateConfig(layer.value_heads, heads, chunk, layer.beta_ceiling), -(-heads // 2))
+    sizes = layer.key_heads, layer.value_heads, layer.key_dim, layer.value_dim
+    return Variant(GateConfig(*sizes, heads, chunk, layer.beta_ceiling), -(-heads // 2))
+
+
+@triton.jit
+def _clear_scalars(x: Scalars, sequences: Sequences, C: tl.constexpr) -> None:
+    clear_spare_tokens(Strided(x.data, x.batch, x.token, x.head, 1), sequences, C.value_heads, 1)
 
 
 @triton.jit
@@ -45,6 +59,9 @@ def gate_gradients(
     gates: Gates,
     sequences: Sequences,
     sums,
+    dq: Strided,
+    dk: Strided,
+    dv: Strided,
     dg: Scalars,
     d_beta: Scalars,
     d_parameters,
@@ -57,6 +74,11 @@ def gate_gradients(
     """
     BLOCKS: tl.constexpr = C.value_heads // C.heads
     span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
+    clear_spare_tokens(dq, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dk, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dv, sequences, C.value_heads, C.value_dim)
+    _clear_scalars(dg, sequences, C)
+    _clear_scalars(d_beta, sequences, C)
     if span.length == 0:
         return
     token = tl.arange(0, C.chunk)

@@ -6,6 +6,7 @@ import triton.language as tl
 from fastweight.engines.delta.kernels.carry import carry_gradient, carry_state
 from fastweight.engines.delta.kernels.segments import apply_map, identity_map, map_index, store_map
 from fastweight.tiles.sequences import Sequences, segment_span, sequence_span
+from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided
 
@@ -53,6 +54,8 @@ def scan_forward(
     """The outputs and the final state. The grid's second axis is the segment."""
     sequence, head, column = _assignment(C.state_rows, C)
     segment, segments = tl.program_id(1), tl.num_programs(1)
+    if segment == segments - 1:
+        clear_spare_tokens(out, sequences, C.value_heads, C.value_dim)
     span, last = segment_span(
         sequence_span(sequences, sequence, C.chunk), segment, segments, C.chunk
     )

@@ -33,6 +33,7 @@ from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
 from fastweight.engines.diagonal.kernels.workspace import load_bonus
 from fastweight.tiles.layouts import tied, widened
 from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided
 
 
@@ -137,6 +138,10 @@ def decay_gradients(
 ) -> None:
     work = find_work(sequences, C)
     carry, mild = load_carry(carries, work, C)
+    if not C.halves:
+        clear_spare_tokens(dq, sequences, C.query_heads, C.key_dim)
+        clear_spare_tokens(dk, sequences, C.query_heads, C.key_dim)
+        clear_spare_tokens(dg, sequences, C.query_heads, C.key_dim)
     if (work.span.length == 0) | (mild == C.halves):
         return
     query, key = load_channels(q, work, work.head, C), load_channels(k, work, work.owner, C)

@@ -22,6 +22,7 @@ from fastweight.engines.diagonal.kernels.workspace import (
 from fastweight.tiles.decay import decayed
 from fastweight.tiles.matmul import matmul
 from fastweight.tiles.sequences import Sequences, Span, segment_span, sequence_span, workspace_index
+from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile
@@ -141,6 +142,8 @@ def scan_decays(
     gradients differ, and the first one takes that of the final state.
     """
     work = _find_work(sequences, tl.num_programs(1), C)
+    if tl.program_id(1) == tl.num_programs(1) - 1:
+        clear_spare_tokens(out, sequences, C.query_heads, C.value_dim)
     if tl.program_id(1) > work.last:
         return
     state = load_state(initial, work.sequence, work.head // C.group, work.column, C)

@@ -24,6 +24,7 @@ from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
 from fastweight.tiles.decay import exp
 from fastweight.tiles.layouts import widened
 from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided
 
 
@@ -42,6 +43,7 @@ def read_transposed(
 ) -> None:
     """`scale * S q`, the gradient of a query whose cotangent is q. In one tile, its softmax."""
     work = find_work(sequences, C)
+    clear_spare_tokens(out, sequences, C.query_heads, C.key_dim)
     if work.span.length == 0:
         return
     key = load_channels(k, work, work.owner, C)

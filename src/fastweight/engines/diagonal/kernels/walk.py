@@ -7,6 +7,7 @@ from fastweight.engines.diagonal.kernels.workspace import load_bonus
 from fastweight.tiles.decay import decayed
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Sequences, Span, sequence_span
+from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided, row_address
 
@@ -95,3 +96,6 @@ def walk_decays(
             tl.store(_locate(out, span, token, head) + values, result, values < C.value_dim)
     if head % C.group == 0:
         store_state(final, sequence, owner, column, state, C)
+    clear_spare_tokens(out, sequences, C.query_heads, C.value_dim)
+    if logits is not None and out is not None:
+        clear_spare_tokens(q, sequences, C.query_heads, C.key_dim)

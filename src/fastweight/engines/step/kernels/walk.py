@@ -13,6 +13,7 @@ from fastweight.tiles.gates import Gates
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.pools import Indices, Pool, load_index
 from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.trees import is_on, path_to
 
@@ -83,11 +84,7 @@ def walk_tokens(
     if accepted is not None:
         chosen = load_index(accepted, work.sequence, 0)
         length = tl.where((chosen >= 0) & (chosen < length), chosen + 1, 0).to(tl.int32)
-    if C.spare_tokens:
-        if work.sequence == reveal(sequences.number) - 1:
-            for spare in range(length, reveal(sequences.tokens).to(tl.int32) - work.span.start):
-                blanks, exists = locate_values(out, work, spare, C)
-                tl.store(blanks, 0.0, exists)
+    clear_spare_tokens(out, sequences, C.value_heads, C.value_dim)
     if final is None:
         if length == 0:
             return

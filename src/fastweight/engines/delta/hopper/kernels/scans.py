@@ -12,7 +12,10 @@ from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.spare import clear_tokens, first_spare_token
 from fastweight.tiles.strided import Strided
+
+_VECTORS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
 
 
 @jit
@@ -46,12 +49,17 @@ def _scan(
 ) -> None:
     """A narrow CTA takes half of the value channels, or else the h or the M of a map."""
     index, member, block = _program(slab, C)
+    CLEARS: gl.constexpr = sequences.offsets is not None and not C.backward
+    if CLEARS:
+        spare = first_spare_token(sequences)  # loaded while the segment is found
     if reveal(opening) == 1:
         segment = segments.find_segment(sequences, split, index, 0)
         scans = (segment.part == 0) & (segment.parts > 1)
     else:
         segment = segments.find_segment(sequences, split, index, 1)
         scans = (segment.part >= gl.where(segment.parts > 1, 1, 0)) & (segment.part < segment.parts)
+        if CLEARS:
+            clear_tokens(out, sequences, spare, gl.arange(0, 1024, _VECTORS), C.value_heads, 128)
     if scans:
         work = ScanWork(maps, slab, segment, member, 64 * block)
         run_roles(
