@@ -22,8 +22,8 @@ def test_a_graph_replays_with_new_lengths(variant, backend, tokens):
     variant.run(arguments, cotangents=cotangents)
     with torch.cuda.graph(graph):
         results = variant.run(arguments, cotangents=cotangents)
-    for boundary in tokens, 5:
-        arguments["cu_seqlens"][1] = boundary
+    for ends in (tokens, tokens), (5, tokens), (5, tokens - 8):
+        arguments["cu_seqlens"][1:] = torch.tensor(ends)
         if "accepted_token" in arguments:
             arguments["accepted_token"].copy_(arguments["cu_seqlens"].diff() - 1)
         graph.replay()

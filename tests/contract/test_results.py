@@ -4,6 +4,11 @@ import pytest
 import torch
 from support.helpers import ON_GPU, assert_identical
 
+from fastweight.engines.diagonal import torch_token
+from fastweight.engines.step import torch_chains
+from fastweight.runtime import groups
+from fastweight.testing.accuracy import with_paired_states
+
 
 @pytest.mark.parametrize("lengths", [(0, 33, 0, 6), (0, 0)], ids=str)
 def test_ragged_and_empty_sequences(variant, backend, lengths):
@@ -33,3 +38,37 @@ def test_deterministic(variant, backend):
     first = variant.run(arguments, cotangents=cotangents)
     for _ in range(29 if ON_GPU else 1):
         assert_identical(variant.run(arguments, cotangents=cotangents), first)
+
+
+@pytest.mark.parametrize("states", [False, True])
+@pytest.mark.parametrize("lengths", [(2, 0, 2, 1, 0, 0, 2, 2, 1, 70), (3,) * 5], ids=str)
+def test_short_sequences_in_groups(trained, backend, lengths, states, monkeypatch):
+    if backend != "torch":
+        pytest.skip("not PyTorch")
+    monkeypatch.setattr(groups, "_STATE_ELEMENTS", 2 * 2 * 128 * 128)
+    arguments = trained.make(lengths, dtype="fp64")
+    dropped = () if states else ("initial_", "output_final_state")
+    trained.assert_accurate({n: x for n, x in arguments.items() if not n.startswith(dropped)})
+
+
+@pytest.mark.parametrize("drop", ["", "initial_"])
+@pytest.mark.parametrize("v_first", [False, True])
+def test_one_token(trained, backend, drop, v_first, monkeypatch):
+    if backend != "torch":
+        pytest.skip("the kernels take it as any other length")
+    for module in torch_token, torch_chains:
+        monkeypatch.setattr(module, "CPU_CACHE_ELEMENTS", 1 << (9 if v_first else 18))
+    arguments = trained.make((1,) * 5, packed=False, state_v_first=v_first, dtype="fp64")
+    arguments = {n: x for n, x in arguments.items() if not (drop and n.startswith(drop))}
+    if (gate := arguments["w" if "w" in arguments else "g"]) is not None:
+        gate[0] -= 5
+    trained.assert_accurate(arguments)
+
+
+def test_results_may_be_changed_in_place(trained, backend):
+    arguments = trained.make((1, 1))
+    arguments["v"].requires_grad_()
+    o, _ = trained.case().operator(**with_paired_states(arguments))
+    (once,) = torch.autograd.grad(o.sum(), arguments["v"], retain_graph=True)
+    (twice,) = torch.autograd.grad(o.mul_(2).sum(), arguments["v"])
+    torch.testing.assert_close(twice, 2 * once)

@@ -24,7 +24,13 @@ from support.strategies import LENGTHS, SEEDS, quick
 
 import fastweight
 from fastweight.bench.contenders import CONTENDERS
-from fastweight.testing.accuracy import random_cotangents, relative_errors, with_paired_states
+from fastweight.testing.accuracy import (
+    evaluate,
+    evaluate_exactly,
+    random_cotangents,
+    relative_errors,
+    with_paired_states,
+)
 from fastweight.testing.diagonal import DiagonalCase
 
 
@@ -248,3 +254,29 @@ def test_no_worse_than_fla(model):
             print(backend, decay, {n: f"{ours[n]:.2e} against {theirs[n]:.2e}" for n in ours})
             worse += [(backend, decay, n) for n in ours if ours[n] > 1.25 * theirs[n]]
     assert not worse
+
+
+@pytest.mark.parametrize("model", ["gla", "rwkv6", "gsa"])
+@pytest.mark.parametrize(
+    ("tokens", "mean"), [(300, 16), pytest.param(32768, 1.5, marks=pytest.mark.slow)]
+)
+def test_states_beyond_the_range_of_fp16_in_pytorch(model, tokens, mean):
+    arguments = make(model, [tokens], heads=1, dims=(16, 16), slots=16, dtype="fp16")
+    gate_of(arguments).zero_()
+    arguments["r" if model == "rwkv6" else "q"] /= 256
+    for name in "sv" if model == "gsa" else "kv":
+        arguments[name] += mean
+    if model == "gsa":  # slots that differ, or the softmax's gradient would cancel
+        arguments["s"] *= torch.linspace(0.2, 2, 16, device=DEVICE)
+        arguments["k"] /= 64
+    operator = getattr(fastweight, f"chunk_{model}")
+    cotangents = {"o": random_cotangents(arguments)["o"] / 4096}
+    with fastweight.use_backend("torch"):
+        exact = evaluate_exactly(arguments, cotangents, operator)
+        results = evaluate(
+            operator, arguments | ({"checkpoint_level": 0} if model == "gsa" else {}), cotangents
+        )
+    assert exact["final_value_state" if model == "gsa" else "final_state"].max() > 65504
+    fitting = [name for name, x in exact.items() if name[0] == "d" and x.abs().max() < 6e4]
+    assert {"dq", "dg"} <= {*fitting} or {"dr", "dw"} <= {*fitting}
+    assert_within_bounds(*({n: x[n] for n in fitting} for x in (results, exact)), torch.float16)

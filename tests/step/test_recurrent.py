@@ -1,5 +1,7 @@
 """`fused_recurrent_gated_delta_rule` and `fused_recurrent_kda`, gradients included."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.helpers import ON_GPU, assert_identical, assert_within_bounds, run
@@ -12,6 +14,8 @@ from fastweight import (
     fused_recurrent_kda,
     use_backend,
 )
+from fastweight.engines.step import operator
+from fastweight.runtime.plan import forget_plans
 from fastweight.testing.accuracy import (
     differentiable,
     evaluate,
@@ -20,6 +24,12 @@ from fastweight.testing.accuracy import (
 )
 
 LENGTHS = 0, 9, 1, 0, 4
+
+
+@pytest.fixture
+def walked(monkeypatch):
+    """Long sequences too go a token at a time, as they do from a pool."""
+    monkeypatch.setattr(operator, "_MOST_WALKED", 2**30)
 
 
 def recurrent(**arguments):
@@ -102,7 +112,7 @@ def test_any_gate(portable_backend, channel_gate):
 
 
 @pytest.mark.parametrize(("beta", "slack"), [(0.99, 1), (1.9, 4)])
-def test_one_key_repeated(portable_backend, beta, slack):
+def test_one_key_repeated(portable_backend, walked, beta, slack):
     arguments = make_tokens([64], dtype="fp32")
     arguments["k"][:] = arguments["k"][:, :1].clone()
     arguments |= {"g": arguments["g"] * 0, "beta": arguments["beta"] * 0 + beta}
@@ -111,7 +121,7 @@ def test_one_key_repeated(portable_backend, beta, slack):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "gate"), [(65537, None), (32768, 0.0), (32768, -3e-5)])
-def test_long_sequences(triton_backend, tokens, gate):
+def test_long_sequences(triton_backend, walked, tokens, gate):
     arguments = make_tokens([tokens], dtype="fp32")
     if gate is not None:
         arguments |= {"g": arguments["g"] * 0 + gate, "beta": arguments["beta"] * 1e-3}
@@ -120,7 +130,7 @@ def test_long_sequences(triton_backend, tokens, gate):
     assert_within_bounds(evaluate(recurrent, arguments, None), exact, torch.float32)
 
 
-def test_a_weak_decay_is_not_rounded_at_every_token(portable_backend):
+def test_a_weak_decay_is_not_rounded_at_every_token(portable_backend, walked):
     arguments = make_tokens([300], dtype="fp32", heads=(1, 1))
     arguments |= {"g": arguments["g"] * 0 - 500.5 * 2**-24, "beta": arguments["beta"] * 0}
     assert_accurate(arguments, gradients=False, slack=0.25)
@@ -164,3 +174,16 @@ def test_batch_invariance(portable_backend):
 def test_bad_input(function, options, change, message):
     with pytest.raises(ValueError, match=message):
         function(**make_tokens([3], **options) | change)
+
+
+def test_a_long_sequence_goes_by_chunks_unless_it_must_be_invariant(portable_backend):
+    arguments = make_tokens([40], dims=(128, 128))
+    with mock.patch.object(operator, "_MOST_WALKED", 64):
+        walked = fused_recurrent_gated_delta_rule(**arguments)
+    forget_plans()
+    results = fused_recurrent_gated_delta_rule(**arguments)
+    assert all(map(torch.equal, results, chunk_gated_delta_rule(**arguments)))
+    assert not torch.equal(results[1], walked[1])
+    with batch_invariant():
+        invariant = fused_recurrent_gated_delta_rule(**arguments)
+    torch.testing.assert_close(invariant[1], walked[1], rtol=1e-5, atol=1e-5)

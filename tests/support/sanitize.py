@@ -10,7 +10,7 @@ import sys
 
 import torch
 from support import diagonal
-from support.helpers import HAS_HOPPER, make, run
+from support.helpers import HAS_HOPPER, make, run, with_spare_tokens
 from support.pools import assert_commit, assert_update, assert_verify, make_update
 
 from fastweight import use_backend
@@ -54,6 +54,7 @@ def decay(model, lengths, layer):
     """Mild and hard chunks. Many sequences make a dense batch, which takes the fused kernel."""
     arguments = diagonal.make(model, lengths, packed=len(lengths) < 100, **layer)
     diagonal.gate_of(arguments)[:, -1] *= 1000
+    arguments = with_spare_tokens(arguments, 3 * ("cu_seqlens" in arguments))
     assert all(x.isfinite().all() for x in diagonal.run(arguments | {"reverse": False}).values())
 
 
@@ -69,6 +70,6 @@ if __name__ == "__main__":
                 decay(backend, lengths, layer)
             else:
                 with use_backend(backend):
-                    results = run(make(lengths, **layer))
+                    results = run(with_spare_tokens(make(lengths, **layer), 3))
                 assert all(torch.isfinite(x).all() for x in results.values())
             print("ran", backend, layer, f"{len(lengths)} sequences", flush=True)

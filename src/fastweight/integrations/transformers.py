@@ -46,7 +46,7 @@ def _adapted(operator: Function) -> Function:
         # Offsets that span rows, or a cache's one state for each row, cannot be the operator's.
         if initial_state is not None or query.shape[0] > 1:
             if cu_seqlens is not None and seq_idx is None:
-                seq_idx = packing.from_offsets(cu_seqlens, *query.shape[:2], query.device)
+                seq_idx = packing.from_offsets(cu_seqlens, g.shape[0], g.shape[1], g.device)
             cu_seqlens = None
         if cu_seqlens is not None:
             cu_seqlens = cu_seqlens.to(query.device)

@@ -111,7 +111,9 @@ class Engine(NamedTuple):
     def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
         """Plan a job on the first back end that takes it."""
         plan: Plan = p[0].plan
-        if checks_values(p[0], plan.settings.check_variable):
+        offsets = getattr(p, "cu_seqlens", None)
+        has_values = offsets is not None or self.check_values is not check_packed
+        if has_values and checks_values(p[0], plan.settings.check_variable):
             plan.compute(self.check_values, p, *others)
         if plan.settings.check_variable == "1":
             plan.compute(self.check_gates, p, *others)
@@ -119,8 +121,8 @@ class Engine(NamedTuple):
             p = p._replace(batch_invariant=True)
         requested = forced or plan.settings.default_backend()
         backends = kernel_backends(requested, p[0])
-        if (offsets := getattr(p, "cu_seqlens", None)) is not None and offsets.shape[0] == 1:
-            backends = () if p[0].numel() else backends  # no program would clear the spare tokens
+        if offsets is not None and offsets.shape[0] == 1 and p[0].numel():
+            backends = ()  # with no sequence, no program would clear the spare tokens
         for backend in filter(self.kernels.__contains__, backends):
             try:
                 if isinstance(module := _module(self.kernels[backend]), CompileError):

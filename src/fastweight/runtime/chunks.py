@@ -6,6 +6,7 @@ pass walks the list in reverse.
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,6 +78,15 @@ def plan_visits(
             for start in range(first, end, chunk)
         ]
     return gathered_visits(tokens, offsets, chunk)
+
+
+def is_stateless(p: Any, chunk: int, has_final: bool) -> bool:
+    """Whether each sequence is one chunk, which no state enters or leaves.
+
+    The states of short sequences would be most of their cost.
+    """
+    plain = p.initial_state is None and p.cu_seqlens is None and not has_final
+    return plain and 0 < p.v.shape[1] <= chunk and not p.batch_invariant
 
 
 def count_entries(number: int, tokens: int, packed: bool, chunk: int) -> int:

@@ -24,6 +24,9 @@ class Decay(NamedTuple):
     def at(self, *index: int | slice | Tensor) -> "Decay":
         return Decay(self.loss[index], None if self.rest is None else self.rest[index])
 
+    def transposed(self) -> "Decay":
+        return Decay(self.loss.mT, None if self.rest is None else self.rest.mT)
+
     def apply(self, state: Tensor, out: Tensor | None = None) -> Tensor:
         """`out` may be the state."""
         out = torch.addcmul(state, state, self.loss, out=out)

@@ -33,7 +33,7 @@ class Group(NamedTuple):
     length: int
 
     @property
-    def index(self) -> slice | Tensor:
+    def members(self) -> slice | Tensor:
         return _as_index(self.sequences)
 
     def _tokens(self) -> slice | Tensor:
@@ -53,7 +53,7 @@ class Group(NamedTuple):
     def of(self, p: Any) -> Any:
         """Its dense problem."""
         tokenwise = [_placed(self.read(x), p) for x in p[: p._fields.index("initial_state")]]
-        initial = None if p.initial_state is None else p.initial_state[self.index]
+        initial = None if p.initial_state is None else p.initial_state[self.members]
         fields = dict(zip(p._fields, [*tokenwise, initial], strict=False))
         return p._replace(**fields, cu_seqlens=None)
 
@@ -108,14 +108,14 @@ class Groups:
             rows, states = job(group, group.of(p))
             group.write(out, rows)
             if final is not None:
-                final[group.index] = states
+                final[group.members] = states
         return out, final
 
     def backward(self, job: Callable[..., Any], d_out: Tensor, d_final: Tensor | None) -> Any:
         """`job(group, its problem, *its cotangents)` gives that problem's gradients."""
 
         def gradients(group: Group, p: Any) -> Any:
-            d_states = None if d_final is None else d_final[group.index]
+            d_states = None if d_final is None else d_final[group.members]
             return job(group, group.of(p), _placed(group.read(d_out), p), d_states)
 
         p, count = self._p, self._p._fields.index("initial_state")
@@ -135,7 +135,7 @@ class Groups:
             for whole, part in zip(d[:count], own, strict=False):
                 group.write(whole, part)
             if d.initial_state is not None:
-                d.initial_state[group.index] = own.initial_state
+                d.initial_state[group.members] = own.initial_state
             for name, total in sums.items():
                 total += getattr(own, name)
         for name, total in sums.items():

@@ -24,15 +24,11 @@ def is_on(path: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def path_to(parents: Indices | None, sequence: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """No parents mean a chain."""
+def path_to(parents: Indices, sequence: tl.tensor, token: tl.tensor) -> tl.tensor:
     path = tl.cast(0, tl.int64)
     while token >= 0:
         path |= bit_of(token)
-        if parents is None:
-            token -= 1
-        else:
-            token = parent_of(parents, sequence, token)
+        token = parent_of(parents, sequence, token)
     return path
 
 

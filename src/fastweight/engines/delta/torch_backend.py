@@ -1,6 +1,7 @@
 """The PyTorch back end: a loop over chunks that keeps one chunk's tiles in cache. Any device."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.torch_activations import Activations, norm_backward, norm_factor
 from fastweight.engines.delta.torch_chunk import Chunk
-from fastweight.runtime.chunks import Visit, new_result, plan_visits
+from fastweight.runtime.chunks import Visit, is_stateless, new_result, plan_visits
 from fastweight.runtime.constants import CPU_CACHE_ELEMENTS
 from fastweight.runtime.groups import Groups, has_groups
 
@@ -19,7 +20,7 @@ _CPU_CHUNK, _DEVICE_CHUNK = 32, 64
 class _Walk:
     """A problem cut into visits, with its gates activated, in the working dtype."""
 
-    def __init__(self, p: Problem) -> None:
+    def __init__(self, p: Problem, has_final: bool) -> None:
         self.p, self.dtype = p, p.state_dtype
         batch, tokens, self.heads, value_dim = p.v.shape
         self.group = self.heads // p.k.shape[2]
@@ -27,6 +28,9 @@ class _Walk:
         if p.v.device.type == "cpu":
             self.length = _CPU_CHUNK
             lanes = CPU_CACHE_ELEMENTS // (self.heads * p.k.shape[3] * value_dim)
+        self.is_stateless = is_stateless(p, self.length, has_final)
+        if self.is_stateless and p.v.device.type == "cpu":
+            lanes = CPU_CACHE_ELEMENTS // (self.heads * tokens * max(p.k.shape[3], value_dim))
         self.visits = plan_visits(batch, tokens, p.cu_seqlens, self.length, max(lanes, 1))
         self.activations = Activations(p)
         self.gate, self.beta = self.activations.gate, self.activations.beta
@@ -57,8 +61,10 @@ class _Walk:
             gradient = norm_backward(self.read(visit, x), gradient)
         self.write(visit, dx, gradient)
 
-    def working_states(self, given: Tensor | None) -> Tensor:
-        """A `[N, heads, K, V]` copy of a user's states, or zeros."""
+    def working_states(self, given: Tensor | None) -> Any:
+        """A `[N, heads, K, V]` copy of a user's states, or zeros. None if it is stateless."""
+        if self.is_stateless:
+            return None
         shape = self.p.sequences, self.heads, self.p.k.shape[3], self.p.v.shape[3]
         states = self.p.v.new_zeros(shape, dtype=self.dtype)
         return states if given is None else states.copy_(self.user_layout(given))
@@ -66,19 +72,23 @@ class _Walk:
     def user_layout(self, states: Tensor) -> Tensor:
         return states.mT if self.p.state_v_first else states
 
-    def run(self, states: Tensor) -> Iterator[tuple[Visit, Chunk, Tensor, Tensor]]:
+    def run(self, states: Tensor | None) -> Iterator[tuple[Visit, Chunk, Tensor, Any]]:
         """Yield each visit with its errors and incoming state, then advance `states` in place."""
         for visit in self.visits:
-            chunk, state = self.chunk(visit), visit.read_state(states)
+            chunk, v = self.chunk(visit), self.read(visit, self.p.v)
+            if states is None:
+                yield visit, chunk, chunk.errors(v, None), None
+                continue
+            state = visit.read_state(states)
             merged = state.flatten(0, 1)
-            errors = chunk.errors(self.read(visit, self.p.v), merged)
+            errors = chunk.errors(v, merged)
             yield visit, chunk, errors, merged
             chunk.advance(errors, merged)
             visit.write_state(states, state)
 
 
 def _forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
-    walk = _Walk(p)
+    walk = _Walk(p, want_final_state)
     out, states = new_result(p.v, walk.visits), walk.working_states(p.initial_state)
     for visit, chunk, errors, state in walk.run(states):
         walk.write(visit, out, chunk.outputs(errors, state))
@@ -95,7 +105,7 @@ def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
 
 def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
     """See `operator.states_at`."""
-    walk = _Walk(p)
+    walk = _Walk(p, has_final=True)
     incoming = [state.clone() for *_, state in walk.run(walk.working_states(p.initial_state))]
     visits = positions // walk.length + owners  # on a device, visits are entries
     if positions.is_cpu and p.cu_seqlens is not None:
@@ -107,19 +117,22 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype)
 
 def _backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """The forward pass is run again, keeping what is costly of each chunk."""
-    walk = _Walk(p)
+    walk = _Walk(p, d_final_state is not None)
     replay = walk.run(walk.working_states(p.initial_state))
-    kept = [(visit, chunk.inverse, errors, state.clone()) for visit, chunk, errors, state in replay]
+    kept = [
+        (visit, chunk.inverse, errors, None if state is None else state.clone())
+        for visit, chunk, errors, state in replay
+    ]
     dq, dk, dv = (new_result(x, walk.visits) for x in (p.q, p.k, p.v))
     dg, d_beta = (x.new_zeros(x.shape) for x in (walk.gate, walk.beta))
     d_states = walk.working_states(d_final_state)
     while kept:
         visit, inverse, errors, state = kept.pop()
-        d_state = visit.read_state(d_states)
-        d = walk.chunk(visit).backward(
-            inverse, errors, state, walk.read(visit, d_out), d_state.flatten(0, 1)
-        )
-        visit.write_state(d_states, d_state)
+        d_state: Any = None if state is None else visit.read_state(d_states)
+        merged = None if state is None else d_state.flatten(0, 1)
+        d = walk.chunk(visit).backward(inverse, errors, state, walk.read(visit, d_out), merged)
+        if state is not None:
+            visit.write_state(d_states, d_state)
         walk.write_key_gradient(visit, p.q, dq, d.q)
         walk.write_key_gradient(visit, p.k, dk, d.k)
         for whole, part in (dv, d.v), (dg, d.g), (d_beta, d.beta):
@@ -138,4 +151,4 @@ def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradien
     if not p.batch_invariant:
         return _backward(p, d_out, d_final_state)
     d = _backward(p.packed(), d_out.flatten(0, 1)[None], d_final_state)
-    return Gradients._make([*(dx.view(x.shape) for dx, x in zip(d, p[:5], strict=False)), *d[5:]])
+    return Gradients._make([*(dx.view_as(x) for dx, x in zip(d[:5], p[:5], strict=True)), *d[5:]])

@@ -1,7 +1,8 @@
 """One chunk of the gated delta rule in PyTorch, forward and backward.
 
 Sequences and heads are merged into one batch axis: q and k are `[batch, tokens, K]`, values
-`[batch, tokens, V]`, g and beta `[batch, tokens]`, states `[batch, K, V]`.
+`[batch, tokens, V]`, g and beta `[batch, tokens]`, states `[batch, K, V]`. Where no state enters
+a chunk and none leaves it, states are None.
 """
 
 from functools import cached_property
@@ -52,14 +53,18 @@ class Chunk:
     def inverse(self) -> Tensor:
         return invert_unit_lower(self.key_key * self.reach)
 
-    def errors(self, v: Tensor, state: Tensor) -> Tensor:
+    def errors(self, v: Tensor, state: Tensor | None) -> Tensor:
         """How far each value is from what the state, as that token finds it, predicts."""
+        if state is None:
+            return torch.bmm(self.inverse, v)
         residual = torch.bmm(self.k, state)
         torch.addcmul(v, residual, self.from_start, value=-1, out=residual)
         return torch.bmm(self.inverse, residual)
 
-    def outputs(self, errors: Tensor, state: Tensor) -> Tensor:
+    def outputs(self, errors: Tensor, state: Tensor | None) -> Tensor:
         scores = torch.bmm(self.q, self.k.mT).mul_(self.reach)
+        if state is None:
+            return torch.bmm(scores.mul_(self.scale), errors)
         read = torch.bmm(self.q, state).mul_(self.from_start)
         return read.baddbmm_(scores, errors, beta=self.scale, alpha=self.scale)
 
@@ -68,13 +73,20 @@ class Chunk:
         state.mul_(self.carry).baddbmm_(self.k.mT, errors * self.write)
 
     def backward(
-        self, inverse: Tensor, errors: Tensor, state: Tensor, d_out: Tensor, d_state: Tensor
+        self,
+        inverse: Tensor,
+        errors: Tensor,
+        state: Tensor | None,
+        d_out: Tensor,
+        d_state: Tensor | None,
     ) -> ChunkGradients:
         """The gradients of the chunk's inputs. `d_state` moves back a chunk; `state` is spent."""
         q, k, beta = self.q, self.k, self.beta
         d_out = d_out * self.scale
         query_key = torch.bmm(q, k.mT)
-        d_errors = torch.bmm(k, d_state).mul_(self.to_end)
+        d_errors = (
+            torch.zeros_like(errors) if d_state is None else torch.bmm(k, d_state).mul_(self.to_end)
+        )
         feeds_state = _row_dot(d_errors, errors)
         d_errors.mul_(beta[:, :, None]).baddbmm_((query_key * self.reach).mT, d_out)
         dv = torch.bmm(inverse.mT, d_errors)
@@ -85,17 +97,17 @@ class Chunk:
         feeds_tokens = pairs.sum(1)
         crossing = pairs.mul_(beta[:, None]).cumsum(2).tril_(-1).sum(1)
 
-        read_out, read_residual = d_out.mul_(self.from_start), dv * -self.from_start
-        dq, dk = torch.bmm(read_out, state.mT), torch.bmm(read_residual, state.mT)
-        reads_state = _row_dot(dq, q) + _row_dot(dk, k)
         by_query, by_key = by_query.mul_(beta[:, None]), by_key.mul_(beta[:, None])
-        dq.baddbmm_(by_query, k)
-        dk.baddbmm_(by_query.mT, q).baddbmm_(by_key + by_key.mT, k)
-        dk.baddbmm_(errors * self.write, d_state.mT)
+        dq, dk = torch.bmm(by_query, k), torch.bmm(by_query.mT, q).baddbmm_(by_key + by_key.mT, k)
 
         # A gate scales every path that starts before its token and ends at it or later.
-        dg = reads_state.flip(1).cumsum(1).flip(1)
-        dg[:, 1:] += (crossing + (feeds_state * beta).cumsum(1))[:, :-1]
-        dg += state.mul_(d_state.mul_(self.carry)).sum((1, 2))[:, None]
-        d_state.baddbmm_(q.mT, read_out).baddbmm_(k.mT, read_residual)
+        dg = torch.constant_pad_nd(crossing + (feeds_state * beta).cumsum(1), (1, -1))
+        if state is not None and d_state is not None:
+            read_out, read_residual = d_out.mul_(self.from_start), dv * -self.from_start
+            dq_state, dk_state = torch.bmm(read_out, state.mT), torch.bmm(read_residual, state.mT)
+            dg += (_row_dot(dq_state, q) + _row_dot(dk_state, k)).flip(1).cumsum(1).flip(1)
+            dq += dq_state
+            dk.add_(dk_state).baddbmm_(errors * self.write, d_state.mT)
+            dg += state.mul_(d_state.mul_(self.carry)).sum((1, 2))[:, None]
+            d_state.baddbmm_(q.mT, read_out).baddbmm_(k.mT, read_residual)
         return ChunkGradients(dq, dk, dv, dg, feeds_tokens + feeds_state)

@@ -11,6 +11,7 @@ from fastweight.engines.diagonal.problem import Gradients, Problem
 from fastweight.engines.diagonal.torch_chunks import Chunks
 from fastweight.engines.diagonal.torch_slabs import Slab, plan_slabs
 from fastweight.engines.diagonal.torch_token import is_step, take_slot_step, take_step
+from fastweight.runtime.chunks import is_stateless
 from fastweight.runtime.decay import Decay
 from fastweight.runtime.differentiation import Results
 from fastweight.runtime.groups import Group, Groups, has_groups
@@ -58,37 +59,50 @@ def _carry(states: Tensor, slab: Slab, total: Tensor, updates: Tensor, backwards
 
 
 def _scan(
-    p: Problem, slabs: list[Slab], states: Tensor, kept: Tensor | None
-) -> Iterator[tuple[Slab, Chunks, Tensor, Tensor]]:
-    """Advance `states`, and yield each slab with its values and the states entering its chunks."""
+    p: Problem, slabs: list[Slab], states: Tensor | None, kept: Tensor | None
+) -> Iterator[tuple[Slab, Chunks, Tensor, Tensor | None]]:
+    """Advance any `states`, and yield each slab with its values and those entering its chunks."""
     heads = slice(None), slice(None), slice(None, None, p.group)
     for slab in slabs:
-        chunks, v = _chunks(p, slab), _read(p, slab, p.v)
-        updates = v[heads].mT @ (chunks.k * chunks.write)[heads]
-        entering = _carry(states, slab, chunks.total[heads], updates, False)
-        if kept is not None:
-            kept[:, slab.entries] = entering.movedim(2, 0).to(kept.dtype)
-        yield slab, chunks, v, entering
+        chunks, v, entering = _chunks(p, slab), _read(p, slab, p.v), None
+        if states is not None:
+            updates = v[heads].mT @ (chunks.k * chunks.write)[heads]
+            entering = _carry(states, slab, chunks.total[heads], updates, False)
+            if kept is not None:
+                kept[:, slab.entries] = entering.movedim(2, 0).to(kept.dtype)
+        yield slab, chunks, v, None if entering is None else _for_queries(p, entering)
 
 
-def _outputs(chunks: Chunks, q: Tensor, scores: Tensor, v: Tensor, entering: Tensor) -> Tensor:
-    return (scores @ v).add_((q * chunks.read) @ entering.mT)
+def _outputs(
+    chunks: Chunks, q: Tensor, scores: Tensor, v: Tensor, entering: Tensor | None
+) -> Tensor:
+    within = scores @ v
+    return within if entering is None else within.add_((q * chunks.read) @ entering.mT)
+
+
+def _through(states: Tensor | None, x: Tensor, chunks: Chunks) -> Tensor:
+    """`x @ states`, which is as wide as k."""
+    return torch.zeros_like(chunks.k) if states is None else x @ states
 
 
 def _forward(p: Problem, want_final_state: bool, kept: Tensor | None) -> Results:
-    """`kept` gets the state that enters each chunk."""
-    if is_step(p) and not p.transposed and p.group == 1:
+    """`kept` gets the state that enters each chunk, and starts as zeros."""
+    if is_step(p) and not p.transposed and p.group == 1:  # a group of one-token sequences
         return take_step(p, want_final_state)
-    (out, final), states = p.empty_results(want_final_state), _working_states(p, p.initial_state, 1)
+    (out, final), stateless = (
+        p.empty_results(want_final_state),
+        is_stateless(p, p.chunk, want_final_state),
+    )
+    states = None if stateless else _working_states(p, p.initial_state, 1)
     out.zero_()
-    for slab, chunks, v, entering in _scan(p, plan_slabs(p), states, kept):
-        q, entering = _read(p, slab, p.q) * p.query_scale, _for_queries(p, entering)
+    for slab, chunks, v, entering in _scan(p, plan_slabs(p, stateless), states, kept):
+        q = _read(p, slab, p.q) * p.query_scale
         if p.transposed:
-            slab.write(out, chunks.query_gradient(q @ entering, q @ v.mT))
+            slab.write(out, chunks.query_gradient(_through(entering, q, chunks), q @ v.mT))
         else:
             slab.write(out, _outputs(chunks, q, chunks.scores(q), v, entering))
     out = out.softmax(-1) if p.transposed else out
-    return out, None if final is None else final.copy_(_user_layout(p, states))
+    return out, None if final is None or states is None else final.copy_(_user_layout(p, states))
 
 
 def _entries(p: Problem, group: Group) -> Tensor:
@@ -106,7 +120,7 @@ def _forward_keeping(p: Problem, want_final_state: bool, keep: bool) -> Results:
         return *_forward(p, want_final_state, kept), kept
 
     def job(group: Group, dense: Problem) -> Results:
-        own = None if kept is None else dense.empty_chunk_states()
+        own = None if kept is None else dense.empty_chunk_states().zero_()
         results = _forward(dense, want_final_state, own)
         if kept is not None and own is not None:
             kept[:, _entries(p, group)] = own
@@ -123,28 +137,31 @@ def forward(p: Problem, want_final_state: bool) -> Results:
 
 def _backward(p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | None) -> Gradients:
     """In a transposed problem, q and the cotangent trade places."""
-    slabs, heads = plan_slabs(p), p.q.shape[2]
+    stateless, heads = is_stateless(p, p.chunk, d_final is not None), p.q.shape[2]
+    slabs = plan_slabs(p, stateless)
     overflows = p.v.dtype == torch.float16  # a state sums many tokens
-    if kept is None or overflows:
+    if not stateless and (kept is None or overflows):
         kept = p.empty_chunk_states(p.state_dtype if overflows else None)
         for _ in _scan(p, slabs, _working_states(p, p.initial_state, 1), kept):
             pass
     readers, results = (d_out, p.q) if p.transposed else (p.q, d_out)
     d = [x.new_zeros(*x.shape[:2], heads, x.shape[3]) for x in (p.q, p.k, p.v, p.g)]
-    d_states = _working_states(p, d_final, p.group)
-    d_bonus = d_states.new_zeros(heads, p.k.shape[3])
+    d_states = None if stateless else _working_states(p, d_final, p.group)
+    d_bonus = p.v.new_zeros(heads, p.k.shape[3], dtype=p.state_dtype)
     for slab in reversed(slabs):
         chunks, v, d_result = _chunks(p, slab), _read(p, slab, p.v), _read(p, slab, results)
         q = _read(p, slab, readers) * p.query_scale
-        entering = _for_queries(p, kept[:, slab.entries].movedim(0, 2).to(q.dtype))
-        d_leaving = _carry(d_states, slab, chunks.total, d_result.mT @ (q * chunks.read), True)
         scores, d_scores = chunks.scores(q), d_result @ v.mT
-        dv = (scores.mT @ d_result).add_((chunks.k * chunks.write) @ d_leaving.mT)
+        dv, dg, entering, d_leaving = scores.mT @ d_result, torch.zeros_like(q), None, None
+        if kept is not None and d_states is not None:
+            entering = _for_queries(p, kept[:, slab.entries].movedim(0, 2).to(q.dtype))
+            d_leaving = _carry(d_states, slab, chunks.total, d_result.mT @ (q * chunks.read), True)
+            dv += (chunks.k * chunks.write) @ d_leaving.mT
+            dg += (entering * d_leaving).sum(-2, keepdim=True) * chunks.total.exp()
 
-        carried = (entering * d_leaving).sum(-2, keepdim=True) * chunks.total.exp()
-        dg = carried.expand_as(q).clone()
-        dq = chunks.query_gradient(d_result @ entering, d_scores, q, dg).mul_(p.query_scale)
-        dk = chunks.key_gradient(v @ d_leaving, d_scores, q, dg)
+        d_read = _through(entering, d_result, chunks)
+        dq = chunks.query_gradient(d_read, d_scores, q, dg).mul_(p.query_scale)
+        dk = chunks.key_gradient(_through(d_leaving, v, chunks), d_scores, q, dg)
         d_own_key = d_scores.diagonal(dim1=-2, dim2=-1)[..., None] * q
         if p.bonus is not None:
             d_bonus += (d_own_key * chunks.k).sum((0, 1, 3))
@@ -155,7 +172,7 @@ def _backward(p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | 
             slab.write(whole, part)
 
     d_initial = None
-    if p.initial_state is not None:
+    if p.initial_state is not None and d_states is not None:
         d_initial = p.empty_states(heads, p.initial_state.dtype).copy_(_user_layout(p, d_states))
     return Gradients._make([*d, d_initial, None if p.bonus is None else d_bonus.to(p.bonus.dtype)])
 

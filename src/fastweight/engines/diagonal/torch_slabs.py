@@ -33,7 +33,7 @@ class Slab(NamedTuple):
         x.flatten(0, 1).index_add_(0, positions.flatten(), tiles.flatten(0, 2))
 
 
-def plan_slabs(p: Problem) -> list[Slab]:
+def plan_slabs(p: Problem, stateless: bool) -> list[Slab]:
     """For batch invariance each holds one whole chunk, as library calls round by their shapes."""
     (batch, tokens, heads, _), length = p.q.shape, p.chunk
     if tokens == 0 or p.sequences == 0:
@@ -52,6 +52,7 @@ def plan_slabs(p: Problem) -> list[Slab]:
     if not p.batch_invariant:
         length = min(length, 1 << (tokens - 1).bit_length())
         narrow, wide = sorted((p.k.shape[3], p.v.shape[3]))
+        narrow = 0 if stateless else narrow
         budget = CPU_CACHE_ELEMENTS if p.v.is_cpu else _DEVICE_ELEMENTS
         most = max(budget // (heads * max(wide, length) * max(narrow, length)), 1)
     positions, present = positions[..., :length], present[..., :length]

@@ -1,4 +1,7 @@
-"""One token of each sequence in PyTorch, for decoding. It makes few calls, as they are its cost."""
+"""One token of each sequence in PyTorch, for decoding. It makes few calls, as they are its cost.
+
+Sequences and heads share one batch axis, and states stay in the user's layout.
+"""
 
 from typing import Any
 
@@ -17,70 +20,75 @@ def is_step(p: Any) -> bool:
     return single and p.recurrent and not p.batch_invariant
 
 
-def _rows(p: Any, *tensors: Tensor) -> list[Tensor]:
-    """As `[B * H, heads of a group, channels]`, in the working dtype."""
-    count, dtype = p.v.shape[0] * p.v.shape[2], p.state_dtype
-    return [
-        (x if x.dtype == dtype else x.to(dtype)).reshape(count, -1, x.shape[3]) for x in tensors
-    ]
+class _Step:
+    def __init__(self, p: Any, want_final_state: bool) -> None:
+        self._p, self._wanted, self._dtype = p, want_final_state, p.state_dtype
+        self._sequences, _, self._heads, _ = p.v.shape
+        self._count = self._sequences * self._heads
+
+    def widened(self, x: Tensor) -> Tensor:
+        return x if x.dtype == self._dtype else x.to(self._dtype)
+
+    def vectors(self, x: Tensor, columns: bool = False) -> Tensor:
+        """As rows or columns. A group's query heads are the rows of one matrix."""
+        shape = (x.shape[3], -1) if columns else (-1, x.shape[3])
+        return self.widened(x).reshape(self._count, *shape)
+
+    def states(self, given: Tensor | None) -> Tensor | None:
+        return None if given is None else self.widened(given).flatten(0, 1)
+
+    def final(self, states: Tensor) -> Tensor | None:
+        return (
+            states.view(self._sequences, self._heads, *states.shape[1:]) if self._wanted else None
+        )
+
+    def out(self, rows: Tensor) -> Tensor:
+        out, dtype = rows.view(self._sequences, 1, -1, rows.shape[2]), self._p.v.dtype
+        return out if dtype == self._dtype else out.to(dtype)
 
 
-def _advance(given: Tensor | None, decay: Decay, column: Tensor, row: Tensor) -> Tensor:
-    """The states after the token, in one batch axis. A CPU takes those that fit in its cache."""
-    if given is None:
-        return column * row
-    start = given.flatten(0, 1)
-    start = start if start.dtype == row.dtype else start.to(row.dtype)
-    lanes = max(2 * CPU_CACHE_ELEMENTS // (start.shape[1] * start.shape[2]), 1)
-    if start.shape[0] <= 2 * lanes or not start.is_cpu:
-        return decay.apply(start).addcmul_(column, row)
-    states = torch.empty_like(start)
+def _advance(start: Tensor | None, decay: Decay, key: Tensor, value: Tensor) -> Tensor:
+    """The states after the token. Of its key and value, one is a row and the other a column.
+
+    A CPU takes as many states at a time as stay in its cache.
+    """
+    if start is None:
+        return key * value
+    if start.numel() <= 4 * CPU_CACHE_ELEMENTS or not start.is_cpu:
+        return decay.apply(start).addcmul_(key, value)
+    states, lanes = torch.empty_like(start), max(2 * CPU_CACHE_ELEMENTS // start[0].numel(), 1)
     for first in range(0, len(start), lanes):
         some = slice(first, first + lanes)
-        decay.at(some).apply(start[some], out=states[some]).addcmul_(column[some], row[some])
+        decay.at(some).apply(start[some], out=states[some]).addcmul_(key[some], value[some])
     return states
 
 
-def _final(p: Any, states: Tensor, wanted: bool) -> Tensor | None:
-    return states.view(p.v.shape[0], -1, *states.shape[1:]) if wanted else None
-
-
-def _out(p: Any, rows: Tensor) -> Tensor:
-    out = rows.view(*p.q.shape[:3], -1)
-    return out if out.dtype == p.v.dtype else out.to(p.v.dtype)
-
-
-def _decaying_rows(
-    given: Tensor | None, decay: Decay, k: Tensor, v: Tensor, transposed: bool
-) -> Tensor:
-    """`_advance` for `[K, V]` states that may be stored `transposed`, as the result then is."""
-    if transposed:
-        return _advance(given, decay, v.mT, k)
-    rest = None if decay.rest is None else decay.rest.mT
-    return _advance(given, Decay(decay.loss.mT, rest), k.mT, v)
-
-
 def take_step(p: Problem, want_final_state: bool) -> Results:
-    q, k, v, g = _rows(p, p.q, p.k, p.v, p.g)
-    states = _decaying_rows(p.initial_state, Decay.of(g), k, v, p.state_v_first)
-    own, seen = v, states
-    if p.bonus is not None:
-        own = (p.q * p.bonus.to(v.dtype)).reshape(q.shape).mul_(k).sum(2, True) * v
-        if p.initial_state is None:
-            return _out(p, own.mul_(p.query_scale)), _final(p, states, want_final_state)
-        seen = p.initial_state.flatten(0, 1).to(v.dtype)
-    scale, seen = p.query_scale, seen.mT if p.state_v_first else seen
-    out = torch.baddbmm(own, q, seen, beta=0 if p.bonus is None else scale, alpha=scale)
-    return _out(p, out), _final(p, states, want_final_state)
+    step, v_first, scale = _Step(p, want_final_state), p.state_v_first, p.query_scale
+    q, k, v = step.vectors(p.q), step.vectors(p.k, not v_first), step.vectors(p.v, v_first)
+    start = step.states(p.initial_state)
+    states = _advance(start, Decay.of(step.vectors(p.g, not v_first)), k, v)
+    if p.bonus is None:
+        seen, unread = (states.mT, v.mT) if v_first else (states, v)
+        out = torch.baddbmm(unread, q, seen, beta=0, alpha=scale)
+    else:
+        own = torch.bmm(step.vectors(p.q * step.widened(p.bonus)), k.mT if v_first else k)
+        out = own * (v.mT if v_first else v)
+        if start is None:
+            out *= scale
+        else:
+            out.baddbmm_(q, start.mT if v_first else start, beta=scale, alpha=scale)
+    return step.out(out), step.final(states)
 
 
 def take_slot_step(p: SlotProblem, want_final_state: bool) -> Results:
-    q, k, v, s, g = _rows(p, p.q, p.k, p.v, *p.writes())
-    decay, v_first = Decay.of(g), p.state_v_first
-    keys = _decaying_rows(p.initial_keys, decay, s, k, not v_first)
+    step, v_first, (write, gate) = _Step(p, want_final_state), p.state_v_first, p.writes()
+    q, s, decay = step.vectors(p.q), step.vectors(write), Decay.of(step.vectors(gate))
+    by_column, by_row = (decay, s), (decay.transposed(), s.mT)
+    of_keys, of_values = (by_row, by_column) if v_first else (by_column, by_row)
+    keys = _advance(step.states(p.initial_keys), *of_keys, step.vectors(p.k, not v_first))
     scale = q.shape[2] ** -0.5 if p.scale is None else float(p.scale)
     weights = torch.baddbmm(s, q, keys.mT if v_first else keys, beta=0, alpha=scale).softmax(2)
-    values = _decaying_rows(p.initial_values, decay, s, v, v_first)
-    out = _out(p, torch.bmm(weights, values.mT if v_first else values))
-    finals = (_final(p, x, want_final_state) for x in (keys, values))
-    return out, *finals, weights.view(*p.q.shape[:3], -1), None, None
+    values = _advance(step.states(p.initial_values), *of_values, step.vectors(p.v, v_first))
+    out = step.out(torch.bmm(weights, values.mT if v_first else values))
+    return out, step.final(keys), step.final(values), weights.view(*p.q.shape[:3], -1), None, None

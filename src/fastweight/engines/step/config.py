@@ -63,8 +63,8 @@ def walk_variants(c: Config, keys_innermost: bool) -> tuple[Variant, ...]:
 def _verify_variant(c: Config, tokens: int) -> Variant:
     """64 tokens take four warps, whose products on Hopper can fault on tiles narrower than 64."""
     warps, width = (2, 32) if tokens < 64 else (4, 64)
-    sized = replace(c, tokens=tokens, value_block=width, key_block=max(c.key_block, width))
-    # Its rare second pass may spill, so that as many programs fit as shared memory allows.
+    sized = replace(c, tokens=tokens, value_block=width, line=32, key_block=max(c.key_block, width))
+    # With 128 registers, as many programs fit at once as shared memory allows.
     return Variant(sized, warps, 128 if tokens == 16 else None, c.starts_early)
 
 

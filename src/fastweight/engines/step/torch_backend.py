@@ -100,7 +100,7 @@ def serve(p: Problem, *fields: Any) -> None:
     tables = {name: x for name in _PER_SEQUENCE if (x := getattr(r, name)) is not None}
     out = None if r.out is None else p.v.new_zeros(p.v.shape)  # the request's may be an input
     for group in Groups(p, most=p.sequences).all:
-        dense, own = group.of(p), {name: x[group.index] for name, x in tables.items()}
+        dense, own = group.of(p), {name: x[group.members] for name, x in tables.items()}
         rows = None if out is None else dense.v.new_empty(dense.v.shape)
         _serve(dense, r._replace(out=rows, **own))
         if out is not None and rows is not None:

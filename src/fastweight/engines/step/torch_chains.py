@@ -41,7 +41,7 @@ def _operands(p: Problem) -> list[Tensor]:
         given[0] = given[0].repeat_interleave(heads // key_heads, 2)
     both, *others = given if tokens == 1 else [x.transpose(1, 2) for x in given]
     shape = rows * heads, tokens, -1
-    return [*both.reshape(2, *shape).unbind(), *[x.reshape(shape) for x in others]]
+    return [*both.reshape(2, *shape).unbind(), *[x.reshape(*shape) for x in others]]
 
 
 def _walk(

@@ -58,6 +58,46 @@ def _report(
 
 
 @triton.jit
+def walk_block(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    gates: Gates,
+    scale: tl.tensor,
+    out: Strided | None,
+    pool: Pool | None,
+    snapshots: Pool | None,
+    rows: Indices | None,
+    parents: Indices | None,
+    work: StepWork,
+    length: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Report the first `length` tokens for a block of the state, and return it after the last."""
+    state = _first_state(pool if parents is None else None, work, C)
+    if parents is None:
+        for token in range(length):
+            state = take_step(state, k, v, gates, work, token, C)
+            _report(state, q, scale, out, snapshots, rows, work, token, C)
+    else:
+        # Going backwards, a token that no walk has reached is a leaf. The last one comes last, as
+        # its state replaces the pool's.
+        last = length - 1
+        last_path, reached = path_to(parents, work.sequence, last), tl.cast(0, tl.int64)
+        for left in range(0 if out is None and snapshots is None else last, -1, -1):
+            leaf = tl.where(left == 0, last, left - 1)
+            if (left == 0) | ~is_on(reached | last_path, leaf):
+                state, path = _first_state(pool, work, C), path_to(parents, work.sequence, leaf)
+                for token in range(leaf + 1):
+                    if is_on(path, token):
+                        state = take_step(state, k, v, gates, work, token, C)
+                        if not is_on(reached, token):
+                            _report(state, q, scale, out, snapshots, rows, work, token, C)
+                reached |= path
+    return state
+
+
+@triton.jit
 def walk_tokens(
     q: Strided,
     k: Strided,
@@ -89,27 +129,7 @@ def walk_tokens(
         if length == 0:
             return
 
-    state = _first_state(pool if parents is None else None, work, C)
-    if parents is None:
-        for token in range(length):
-            state = take_step(state, k, v, gates, work, token, C)
-            _report(state, q, scale, out, snapshots, rows, work, token, C)
-    else:
-        # Going backwards, a token that no walk has reached is a leaf. The last one comes last, as
-        # its state replaces the pool's.
-        last = length - 1
-        last_path, reached = path_to(parents, work.sequence, last), tl.cast(0, tl.int64)
-        for left in range(0 if out is None and snapshots is None else last, -1, -1):
-            leaf = tl.where(left == 0, last, left - 1)
-            if (left == 0) | ~is_on(reached | last_path, leaf):
-                state, path = _first_state(pool, work, C), path_to(parents, work.sequence, leaf)
-                for token in range(leaf + 1):
-                    if is_on(path, token):
-                        state = take_step(state, k, v, gates, work, token, C)
-                        if not is_on(reached, token):
-                            _report(state, q, scale, out, snapshots, rows, work, token, C)
-                reached |= path
-
+    state = walk_block(q, k, v, gates, scale, out, pool, snapshots, rows, parents, work, length, C)
     if C.writes_back:
         address, inside = locate_state(pool, work.slot, 0, work, C)
         tl.store(address, state, inside & work.is_real)
