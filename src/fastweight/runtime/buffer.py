@@ -113,9 +113,6 @@ class Buffer:
         return self._viewed(lambda x: x.view(dtype))
 
 
-_NESTED = Buffer, tuple
-
-
 def is_tensor(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, (Buffer, Tensor))
 
@@ -158,6 +155,11 @@ def with_tensors(x: Any, tensors: list[Any]) -> Any:
     if isinstance(x, Buffer):
         return tensors[x.index] if x.take is None else x.take(tensors[x.index])
     if isinstance(x, tuple):
-        fields = [with_tensors(y, tensors) if isinstance(y, _NESTED) else y for y in x]
+        fields = [*x]
+        for n, field in enumerate(x):  # calls would be most of the time
+            if type(field) is Buffer and field.take is None:
+                fields[n] = tensors[field.index]
+            elif field is not None and isinstance(field, (Buffer, tuple)):
+                fields[n] = with_tensors(field, tensors)
         return tuple.__new__(type(x), fields)
     return x

@@ -221,7 +221,7 @@ def look_up(
     """The plan for a call, and the tensors to replay it on."""
     tensors: list[Any] = []
     key = _key(arguments + tuple(keywords.values()), tensors, subclasses)
-    kind = "cuda" if tensors[0].is_cuda else tensors[0].device.type
+    kind = "cuda" if tensors[0].is_cuda else "cpu" if tensors[0].is_cpu else tensors[0].device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     facts = function, key, (*keywords,), current_settings(), (torch.is_grad_enabled(), autocast)
     replay = _replay_for(*facts, False)

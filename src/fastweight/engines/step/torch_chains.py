@@ -33,15 +33,18 @@ def _operands(p: Problem) -> list[Tensor]:
     if p.A_log is not None or p.beta_ceiling is not None:
         activations = Activations(p)
         gate, beta = activations.gate, activations.beta
-    given = [torch.cat((p.q, p.k)), p.v, beta, gate]
-    given = [x if x.dtype == dtype else x.to(dtype) for x in given]
+    both, v = torch.cat((p.q, p.k)), p.v
+    if not v.dtype == beta.dtype == gate.dtype == dtype:
+        both, v, beta, gate = both.to(dtype), v.to(dtype), beta.to(dtype), gate.to(dtype)
     if p.normalize:
-        given[0].div_(torch.linalg.vector_norm(given[0], 2, 3, True).hypot_(_LEAST_NORM[dtype]))
+        both.div_(torch.linalg.vector_norm(both, 2, 3, True).hypot_(_LEAST_NORM[dtype]))
     if (key_heads := p.k.shape[2]) < heads:
-        given[0] = given[0].repeat_interleave(heads // key_heads, 2)
-    both, *others = given if tokens == 1 else [x.transpose(1, 2) for x in given]
+        both = both.repeat_interleave(heads // key_heads, 2)
+    if tokens > 1:
+        both, v, beta, gate = (x.transpose(1, 2) for x in (both, v, beta, gate))
     shape = rows * heads, tokens, -1
-    return [*both.reshape(2, *shape).unbind(), *[x.reshape(*shape) for x in others]]
+    q, k = both.reshape(2, *shape).unbind()
+    return [q, k, v.reshape(*shape), beta.reshape(*shape), gate.reshape(*shape)]
 
 
 def _walk(
@@ -77,8 +80,12 @@ def _blocks(p: Problem, lanes: int) -> Iterator[tuple[slice, Sequence[Tensor]]]:
 
 def _by_token(p: Problem, outputs: list[Tensor]) -> Tensor:
     out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    rows, tokens, heads, _ = shape = p.v.shape
-    return out.view(shape) if tokens == 1 else out.view(rows, heads, tokens, -1).transpose(1, 2)
+    rows, tokens, heads, _ = p.v.shape
+    return (
+        out.view(rows, 1, heads, -1)
+        if tokens == 1
+        else out.view(rows, heads, tokens, -1).transpose(1, 2)
+    )
 
 
 def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
@@ -89,7 +96,7 @@ def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
         given = given.to(dtype)
     if shape[0] <= lanes:
         out, states = _walk(p, _operands(p), given.flatten(0, 1), None)
-        outputs, final = [out], states.view(shape)
+        outputs, final = [out], states.view(*shape)
     else:
         final = given.new_empty(shape)
         outputs = [
