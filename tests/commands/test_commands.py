@@ -67,7 +67,7 @@ def test_bench_times_serving(tmp_path):
     path = tmp_path / "out.json"
     python("-m", "fastweight", "bench", "--only", "serving", "--device", "cpu", "--json", path)
     rows = [row for row in json.loads(path.read_text())["rows"] if row["contender"] == "fastweight"]
-    assert [row["shape"]["task"] for row in rows] == list(TASKS)
+    assert sorted(row["shape"]["task"] for row in rows) == sorted([*TASKS, "decode"])
     assert all(0 < row["error"] < 6e-3 and row["kernel_ms"] > 0 for row in rows)
 
 

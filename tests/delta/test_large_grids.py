@@ -76,7 +76,7 @@ def test_offsets_are_checked_on_request(backend, monkeypatch):
     assert_accurate(arguments)
     arguments["cu_seqlens"][-1] += 1
     with pytest.raises(
-        ValueError, match="cu_seqlens: expected offsets from 0 to T=137, got 0 to 138"
+        ValueError, match="cu_seqlens: expected offsets from 0 to at most T=137, got 0 to 138"
     ):
         chunk_gated_delta_rule(**arguments)
 

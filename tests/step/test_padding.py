@@ -170,3 +170,15 @@ def test_decoding_in_pytorch_with_mixed_gates(dims, v_first, tokens):
     arguments[POOL] = arguments[POOL].repeat_interleave(2, 1)[:, ::2]
     with use_backend("torch"):
         assert_update(arguments)
+
+
+@pytest.mark.slow
+def test_checkpoints_are_kept_under_a_compiler():
+    def checkpoints(wrap):
+        a = make_update([66, 2], state_v_first=True, dims=(128, 128))
+        extras = {"checkpoint_state": a[POOL][:2], "checkpoint_offsets": indices([64, 0])}
+        wrap(vllm.chunk_gated_delta_rule)(*map(a.get, TOKENS), cu_seqlens=a["cu_seqlens"], **extras)
+        return a[POOL]
+
+    compiled = checkpoints(lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
+    assert torch.equal(compiled, checkpoints(lambda f: f))

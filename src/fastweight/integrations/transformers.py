@@ -43,8 +43,7 @@ def _adapted(operator: Function) -> Function:
         seq_idx: Tensor | None = None,
         **stray: Any,  # the model hands on all its own keywords
     ) -> Any:
-        # Offsets that span rows, or a cache's one state for each row, cannot be the operator's.
-        if initial_state is not None or query.shape[0] > 1:
+        if query.shape[0] > 1:  # the operator packs only one row, and a cache has a state for each
             if cu_seqlens is not None and seq_idx is None:
                 seq_idx = packing.from_offsets(cu_seqlens, g.shape[0], g.shape[1], g.device)
             cu_seqlens = None

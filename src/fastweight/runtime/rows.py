@@ -1,6 +1,7 @@
 """Reading and writing rows of a tensor at indices that may be padding, with no synchronisation."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -20,30 +21,49 @@ def read_rows(table: Tensor, indices: Tensor, wanted: Tensor) -> Tensor:
     return rows.masked_fill_(~_per_row(wanted, rows), 0)
 
 
+def _writing(x: Tensor) -> AbstractContextManager[object]:
+    """Outside inference mode, PyTorch writes to a tensor that was made in it, and then raises."""
+    needed = not torch.compiler.is_compiling() and x.is_inference()
+    return torch.inference_mode() if needed else nullcontext()
+
+
 def overwrite(x: Tensor, values: Tensor) -> None:
-    """`x.copy_(values)`, which alone would write and then raise if x was made in inference mode."""
-    with torch.inference_mode(x.is_inference() or torch.is_inference_mode_enabled()):
+    with _writing(x):
         x.copy_(values)
 
 
-@torch.inference_mode()  # in which the table may have been made
 def write_rows(table: Tensor, indices: tuple[Tensor, ...], wanted: Tensor, rows: Tensor) -> None:
-    """`table[indices] = rows`, for those that are wanted. Others may be writing to other rows.
-
-    On a device PyTorch has no masked write, and putting back what was read would undo theirs. So
-    each row's bits get an atomic addition: of what they lack, or of zero.
-    """
+    """`table[indices] = rows`, for those that are wanted. Others may be writing to other rows."""
     if table.numel() == 0 or rows.numel() == 0:
         return
-    if table.is_cpu:
-        if not wanted.all():
-            indices, rows = tuple(axis[wanted] for axis in indices), rows[wanted]
-        table[indices] = rows.to(table.dtype)
-    else:
-        _add_bits(table, indices, wanted, rows)
+    with _writing(table):
+        if torch.compiler.is_compiling():
+            _put_back(table, indices, wanted, rows)
+        elif not table.is_cpu:
+            _add_bits(table, indices, wanted, rows)
+        elif wanted.all():
+            table[indices] = rows.to(table.dtype)
+        else:
+            table[tuple(axis[wanted] for axis in indices)] = rows[wanted].to(table.dtype)
+
+
+def _put_back(table: Tensor, indices: tuple[Tensor, ...], wanted: Tensor, rows: Tensor) -> None:
+    """For a compiler, which may rewrite the whole table anyway.
+
+    A row that is not wanted repeats one that is or, if there is none, writes back what is there.
+    """
+    every = torch.arange(wanted.shape[0], device=wanted.device)
+    chosen = every.where(wanted, wanted.int().argmax())
+    wanted = wanted[chosen]
+    index = tuple(axis[chosen].where(wanted, 0) for axis in indices)
+    table[index] = rows[chosen].to(table.dtype).where(_per_row(wanted, rows), table[index])
 
 
 def _add_bits(table: Tensor, indices: tuple[Tensor, ...], wanted: Tensor, rows: Tensor) -> None:
+    """On a device PyTorch has no masked write, and putting back what was read would undo others'.
+
+    So each row's bits get an atomic addition: of what they lack, or of zero.
+    """
     axes, bits = len(indices), _BITS[table.itemsize]
     sizes, strides = table.shape[:axes], table.stride()[:axes]
     unit = math.gcd(*strides) or 1  # the indexed axes become one, of this stride
