@@ -3,6 +3,7 @@
 Its attention layers go by positions or masks, and the others by `seq_idx` or `cu_seq_lens_q`.
 """
 
+import importlib
 import inspect
 import warnings
 from typing import Any
@@ -67,10 +68,12 @@ def _seen_by_attention(model: Any, call: Call, rows: int, tokens: int) -> Tensor
     return None
 
 
-def _tell_attention(model: Any, call: Call, seq_idx: Tensor, has_masks: bool) -> None:
-    """About samples that the call marks. With a cache or a padding mask, it would mix them."""
-    from transformers import masking_utils
+def _tell_attention(model: Any, call: Call, seq_idx: Tensor, masking: Any) -> None:
+    """About samples that the call marks. With a cache or a padding mask, it would mix them.
 
+    `masking` is the module that makes its masks, or None if it takes none.
+    """
+    has_masks = masking is not None
     offsets, mask, (rows, tokens) = (
         call.get("cu_seq_lens_q"),
         call.get("attention_mask"),
@@ -86,8 +89,8 @@ def _tell_attention(model: Any, call: Call, seq_idx: Tensor, has_masks: bool) ->
             raise fail("cu_seq_lens_q", expected, "only some" if offsets is not None else None)
     elif not _has_cache(call):
         embeddings = seq_idx.new_empty(rows, tokens, 0, dtype=model.dtype)
-        together = masking_utils.packed_sequence_mask_function(seq_idx)
-        call["attention_mask"] = masking_utils.create_masks_for_generate(
+        together = masking.packed_sequence_mask_function(seq_idx)
+        call["attention_mask"] = masking.create_masks_for_generate(
             model.config, embeddings, mask, None, and_mask_function=together
         )
     elif offsets is None or offsets.shape[0] > rows + 1:
@@ -108,6 +111,7 @@ def _marked(call: Call, x: Tensor) -> Tensor | None:
 def model_forward(original: Function, has_masks: bool) -> Function:
     """Without `has_masks`, a model's attention goes by offsets alone."""
     names = [*inspect.signature(original).parameters][1:-1]
+    masking = importlib.import_module("transformers.masking_utils") if has_masks else None
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         call = dict(zip(names, arguments, strict=False)) | keywords
@@ -115,7 +119,7 @@ def model_forward(original: Function, has_masks: bool) -> Function:
         if x is None or x.shape[1] < 2 or len(call) < len(arguments) + len(keywords):
             return original(self, *arguments, **keywords)
         if (seq_idx := _marked(call, x)) is not None:
-            _tell_attention(self, call, seq_idx, has_masks)
+            _tell_attention(self, call, seq_idx, masking)
         elif has_masks and not _has_cache(call):
             seq_idx = _seen_by_attention(self, call, *x.shape[:2])
             is_free = seq_idx is not None and seq_idx.is_cpu and not torch.compiler.is_compiling()
