@@ -26,6 +26,7 @@ from fastweight.testing.records import MODELS, RECORDS, Case, Record, records_of
 from fastweight.testing.serving import ServingCase
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_FAMILIES = list(dict.fromkeys(record.family for record in RECORDS.values()))
 
 
 def _pair(text: str) -> tuple[int, int]:
@@ -86,9 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         shape.add_argument("--fused", action="store_true", help="norm and gates in the kernel")
     bench.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
     bench.add_argument("--forward-only", action="store_true")
-    bench.add_argument(
-        "--only", choices=["chunked", "serving", "diagonal"], help="of the standard cases"
-    )
+    bench.add_argument("--only", choices=_FAMILIES, help="of the standard cases")
     instead = bench.add_mutually_exclusive_group()
     instead.add_argument(
         "--startup", action="store_true", help="time the import, a cold call and the host instead"

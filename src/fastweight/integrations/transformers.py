@@ -71,8 +71,9 @@ def _kept_apart(convolve: Function) -> Function:
     """The plain convolution reads across packed samples. That of causal-conv1d does not."""
     from transformers.activations import get_activation
 
-    has_kernel = importlib.util.find_spec("causal_conv1d") is not None
-    silu = get_activation("silu")
+    has_kernel, silu = False, get_activation("silu")
+    with contextlib.suppress(ImportError):  # transformers too does without one that is broken
+        has_kernel = hasattr(importlib.import_module("causal_conv1d"), _CONVOLUTION)
 
     def convolution(
         x: Tensor,
