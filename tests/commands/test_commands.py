@@ -10,7 +10,7 @@ from support.helpers import DEVICE, ON_GPU, ROOT, python
 
 import fastweight
 from fastweight import chunk_gated_delta_rule, cli
-from fastweight.bench import report, timing
+from fastweight.bench import report, stack, timing
 from fastweight.bench.measure import Job, Measurement
 from fastweight.testing import check
 from fastweight.testing.delta import DeltaCase
@@ -182,11 +182,15 @@ def test_startup_costs(capfd):
 
 
 @pytest.mark.slow
-def test_a_stack_of_layers(capsys):
+def test_a_stack_of_layers(capsys, monkeypatch):
     pytest.importorskip("transformers")
+    monkeypatch.setattr(
+        stack, "_SMALL", stack._SMALL | {"hidden_size": 32, "intermediate_size": 32}
+    )
+    monkeypatch.setattr(stack, "_BATCHES", {"cpu": [(2, 3)]})
     assert cli.main(["bench", "--stack", "--device", "cpu"]) == 0
     rows = re.findall(r"\| transformers +\|.*\| +(\S+) \|", capsys.readouterr().out)
-    assert len(rows) == 2
+    assert len(rows) == 3
     assert all(0 < float(difference) < 1e-4 for difference in rows)
     with pytest.raises(SystemExit, match="2"):
         cli.main(["bench", "--stack", "--json", "out.json"])

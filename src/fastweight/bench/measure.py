@@ -116,7 +116,9 @@ def measure(job: Job, device: torch.device) -> Measurement:
         calls += [functools.partial(serve, slots) for slots in job.case.walk(device)[:_MOST_CALLS]]
     else:
         operator, arguments, cotangents = _operator(job, device)
-        calls.append(functools.partial(evaluate, operator, arguments, cotangents))
+        alone = functools.partial(operator, **accuracy.with_paired_states(arguments))
+        trained = functools.partial(evaluate, operator, arguments, cotangents)
+        calls.append(trained if job.backward else alone)
     wall, peak = timing.wall_ms(calls[0], device), timing.peak_mib(calls[0], device)
     if device.type != "cuda":
         return Measurement(wall, wall, peak, errors)

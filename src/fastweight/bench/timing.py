@@ -28,7 +28,8 @@ def _timed_ms(call: Call, device: torch.device, repeats: int = 1) -> float:
 
 def _repeats(call: Call, device: torch.device, budget_ms: float) -> int:
     call()
-    return max(1, min(20, int(budget_ms / _timed_ms(call, device))))
+    most = 20 if device.type == "cuda" else 200
+    return max(1, min(most, int(budget_ms / _timed_ms(call, device))))
 
 
 def wall_ms(call: Call, device: torch.device, loops: int = 5) -> float:

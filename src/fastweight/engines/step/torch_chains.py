@@ -33,18 +33,19 @@ def _operands(p: Problem) -> list[Tensor]:
     if p.A_log is not None or p.beta_ceiling is not None:
         activations = Activations(p)
         gate, beta = activations.gate, activations.beta
-    both, v = torch.cat((p.q, p.k)), p.v
+    q, k, v, shape = p.q, p.k, p.v, (rows * heads, tokens, -1)
     if not v.dtype == beta.dtype == gate.dtype == dtype:
-        both, v, beta, gate = both.to(dtype), v.to(dtype), beta.to(dtype), gate.to(dtype)
-    if p.normalize:
-        both.div_(torch.linalg.vector_norm(both, 2, 3, True).hypot_(_LEAST_NORM[dtype]))
-    if (key_heads := p.k.shape[2]) < heads:
-        both = both.repeat_interleave(heads // key_heads, 2)
+        q, k, v, beta, gate = (x.to(dtype) for x in (q, k, v, beta, gate))
+    if p.normalize or k.shape[2] < heads:
+        both = torch.stack((q, k))
+        if p.normalize:
+            both.div_(torch.linalg.vector_norm(both, 2, 4, True).hypot_(_LEAST_NORM[dtype]))
+        if k.shape[2] < heads:
+            both = both.repeat_interleave(heads // k.shape[2], 3)
+        q, k = both.unbind()
     if tokens > 1:
-        both, v, beta, gate = (x.transpose(1, 2) for x in (both, v, beta, gate))
-    shape = rows * heads, tokens, -1
-    q, k = both.reshape(2, *shape).unbind()
-    return [q, k, v.reshape(*shape), beta.reshape(*shape), gate.reshape(*shape)]
+        q, k, v, beta, gate = (x.transpose(1, 2) for x in (q, k, v, beta, gate))
+    return [x.reshape(*shape) for x in (q, k, v, beta, gate)]
 
 
 def _walk(
