@@ -22,6 +22,8 @@ from fastweight.runtime.buffer import buffers_in
 if HAS_TRITON and not ON_GPU:
     from support import emulator  # noqa: F401
 
+backends.runs_unproven_kernels = True
+
 
 def pytest_addoption(parser):
     parser.addoption(

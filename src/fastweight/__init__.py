@@ -3,7 +3,7 @@
 The public names are those below, and those in the modules of `fastweight.compat`.
 """
 
-from fastweight import distributed, reference
+from fastweight import distributed, nn, reference
 from fastweight.integrations.fla import patch_fla
 from fastweight.integrations.transformers import patch_transformers
 from fastweight.ops.delta import (
@@ -19,6 +19,8 @@ from fastweight.ops.diagonal import (
     fused_recurrent_gsa,
     fused_recurrent_rwkv6,
 )
+from fastweight.ops.layer import causal_conv1d, rms_norm_gated
+from fastweight.ops.mixer import gated_delta_mixer
 from fastweight.ops.serving import (
     commit_gated_delta_rule,
     fused_recurrent_gated_delta_rule_update,
@@ -28,6 +30,7 @@ from fastweight.runtime.settings import batch_invariant, use_backend
 
 __all__ = [
     "batch_invariant",
+    "causal_conv1d",
     "chunk_gated_delta_rule",
     "chunk_gla",
     "chunk_gsa",
@@ -40,9 +43,12 @@ __all__ = [
     "fused_recurrent_gsa",
     "fused_recurrent_kda",
     "fused_recurrent_rwkv6",
+    "gated_delta_mixer",
+    "nn",
     "patch_fla",
     "patch_transformers",
     "reference",
+    "rms_norm_gated",
     "use_backend",
     "verify_gated_delta_rule",
 ]

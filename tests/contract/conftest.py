@@ -14,6 +14,7 @@ from fastweight.testing.records import RECORDS
 _SIZES = {
     "chunked": {},
     "diagonal": {"key_dim": 64, "value_dim": 64, "state_v_first": False},
+    "layer": {"key_dim": 32, "value_dim": 16},
     "recurrent": {"key_dim": 32, "value_dim": 16},
     "serving": {"key_dim": 32, "value_dim": 16},
 }
@@ -22,6 +23,7 @@ _FUSED = {"fused": True, "state_v_first": True}
 _VARIANTS = {
     "fused": ("chunk_gated_delta_rule", _FUSED, {}),
     "fused kda": ("fused_recurrent_kda", _FUSED, {}),
+    "sigmoid norm": ("rms_norm_gated", {}, {"activation": "sigmoid", "weight": None}),
     "abc": ("chunk_gsa", {}, {"g": None, "checkpoint_level": 0}),
 }
 
@@ -34,6 +36,23 @@ class Subject(NamedTuple):
     @property
     def family(self):
         return RECORDS[self.name].family
+
+    @property
+    def values(self):
+        """The name of the argument whose dtype the output has."""
+        return "v" if self.family != "layer" else "qkv" if self.name.endswith("mixer") else "x"
+
+    def gate(self, arguments):
+        """The name of the log gate, without which a test is skipped."""
+        if self.family == "layer":
+            pytest.skip("it has no log gate")
+        return "w" if "w" in arguments else "g"
+
+    def packed(self, lengths, **changes):
+        """`make` for a test of offsets, which is skipped for an operator that takes none."""
+        if self.name == "rms_norm_gated":
+            pytest.skip("it has no sequences")
+        return self.make(lengths, **changes)
 
     def case(self, lengths=(3, 5), **changes):
         heads = {"heads": 2} if self.name.endswith("gla") else {}
@@ -54,7 +73,12 @@ class Subject(NamedTuple):
     def assert_accurate(self, arguments, results=None):
         results = results or self.run(arguments)
         plain = {name: x for name, x in arguments.items() if name != "checkpoint_level"}
-        assert_within_bounds(results, self.case().exact(plain), arguments["v"].dtype)
+        return self.assert_close(arguments, results, self.case().exact(plain))
+
+    def assert_close(self, arguments, results, exact):
+        dtype = arguments[self.values].dtype
+        slack = getattr(self.case(), "slack", 1) if dtype.itemsize == 2 else 1
+        assert_within_bounds(results, exact, dtype, slack)
         return results
 
 

@@ -7,7 +7,7 @@ import torch
 from support.helpers import assert_identical, with_spare_tokens
 
 from fastweight.runtime import checks
-from fastweight.testing.accuracy import INITIAL_PAIR, differentiable
+from fastweight.testing.accuracy import INITIAL_PAIR, MIXER_STATES, differentiable
 
 
 @pytest.mark.gpu
@@ -15,7 +15,7 @@ from fastweight.testing.accuracy import INITIAL_PAIR, differentiable
 def test_a_graph_replays_with_new_lengths(variant, backend, tokens):
     if tokens > 16 and variant.family in ("serving", "recurrent"):
         pytest.skip("for short sequences")
-    arguments = variant.make([tokens // 2] * 2)
+    arguments = variant.packed([tokens // 2] * 2)
     if "retrieve_parent_token" in arguments:  # room for one sequence to get all tokens
         arguments["retrieve_parent_token"] = variant.make([tokens] * 2)["retrieve_parent_token"]
     cotangents, graph = variant.cotangents(arguments), torch.cuda.CUDAGraph()
@@ -51,9 +51,9 @@ def test_it_runs_on_the_current_stream(subject, backend):
     expected = subject.run(arguments)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        late = torch.zeros_like(arguments["v"])
+        late = torch.zeros_like(values := arguments[subject.values])
         torch.cuda._sleep(10**8)
-        results = subject.run(arguments | {"v": late.copy_(arguments["v"])})
+        results = subject.run(arguments | {subject.values: late.copy_(values)})
     torch.cuda.synchronize()
     assert_identical(results, expected)
 
@@ -104,14 +104,17 @@ def test_each_bad_tensor_is_named(subject, backend, fault):
     """After a good call, whose plan must not serve it."""
     good = subject.make((3,))
     subject.run(good)
+    paired = MIXER_STATES if "qkv" in good else INITIAL_PAIR
     names = [name for name, x in good.items() if torch.is_tensor(x)]
     for name in names[1:] if fault == "device" else names:  # the first one sets the device
-        shown = f"initial_state[{INITIAL_PAIR.index(name)}]" if name in INITIAL_PAIR else name
+        if (subject.name, name, fault) == ("rms_norm_gated", "x", "shape"):
+            continue  # it may have any axes
+        shown = f"initial_state[{paired.index(name)}]" if name in paired else name
 
         def spoiled(function, name=name):
             def call(**arguments):
-                if name in INITIAL_PAIR:
-                    pair = zip(INITIAL_PAIR, arguments["initial_state"], strict=True)
+                if name in paired:
+                    pair = zip(paired, arguments["initial_state"], strict=True)
                     arguments["initial_state"] = [
                         FAULTS[fault](x) if n == name else x for n, x in pair
                     ]
@@ -128,7 +131,7 @@ def test_each_bad_tensor_is_named(subject, backend, fault):
 
 def test_a_positive_gate_is_refused_on_request(subject, backend, monkeypatch):
     arguments = with_spare_tokens(subject.make((2, 1)), 2)
-    name = "w" if "w" in arguments else "g"
+    name = subject.gate(arguments)
     arguments[name][0, 3:] = 0.3
     monkeypatch.setenv("FASTWEIGHT_CHECK", "1")
     assert subject.run(arguments, cotangents={})["o"].isfinite().all()

@@ -14,6 +14,7 @@ LAYERS = [
     "testing",
     "compat",
     "integrations",
+    "nn",
     "distributed",
     "ops",
     "engines",
@@ -41,7 +42,7 @@ def test_imports_run_one_way():
                 *(["reference", *fastweight.__all__] * (layer == "testing")),
             }, path
     for path in (package / "reference").glob("*.py"):
-        allowed = "torch", "fastweight.reference", "collections.abc"
+        allowed = "torch", "typing", "fastweight.reference", "collections.abc"
         assert all(name.startswith(allowed) for name in imports(path)), path
 
 
@@ -79,5 +80,5 @@ def test_every_operator_has_a_record():
     assert functions == set(RECORDS)
     assert set(fastweight.__all__) - functions == {
         *("batch_invariant", "use_backend", "patch_fla", "patch_transformers"),
-        *("distributed", "reference"),
+        *("distributed", "nn", "reference"),
     }

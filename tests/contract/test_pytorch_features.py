@@ -54,13 +54,15 @@ def test_dynamic_shapes_compile_once(subject, backend, fresh_compiler, packed):
         arguments = subject.make(lengths, packed=packed)
         assert_identical(subject.run(arguments, wrap), subject.run(arguments))
         frames.add(counter.frame_count)
-    assert frames == {2 if subject.name.startswith("commit") else 1}  # which follows a verify
+    # A commit follows a verify, and Dynamo starts over once to make the norm's epsilon a constant.
+    assert frames == {2 if subject.name.startswith(("commit", "rms", "gated")) else 1}
 
 
 @pytest.mark.slow
 def test_compile_without_states(trained, backend, fresh_compiler):
     given = trained.make((5,), packed=False).items()
-    arguments = {name: x for name, x in given if not name.endswith("state")} | {"scale": 0.5}
+    arguments = {name: x for name, x in given if not name.endswith("state")}
+    arguments |= {} if trained.values == "x" else {"scale": 0.5}
     assert_identical(trained.run(arguments, compiled(backend="aot_eager")), trained.run(arguments))
 
 
@@ -81,7 +83,7 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("final_state", [False, True])
 def test_opcheck(variant, backend, final_state):
     arguments = variant.make((3,))
-    if variant.family != "serving":
+    if "output_final_state" in arguments:
         arguments["output_final_state"] = final_state
     elif final_state and variant.name.endswith("update"):  # those of every token
         arguments = replace(variant.case((3,)), task=SNAPSHOTS).arguments(DEVICE)
@@ -104,12 +106,13 @@ def test_autocast(subject, backend, fresh_compiler, dtype, compiles):
         pytest.skip("the cast is the same in every engine")
     arguments = subject.make((3,), dtype=dtype)
     expected = subject.run(arguments)
-    with torch.autocast(DEVICE.type, arguments["v"].dtype):
+    narrow, wide = arguments[subject.values].dtype, "k" if "k" in arguments else subject.values
+    with torch.autocast(DEVICE.type, narrow):
         wrap = compiled(backend="aot_eager", disable=not compiles)
-        results = subject.run(arguments | {"k": arguments["k"].float()}, wrap)
+        results = subject.run(arguments | {wide: arguments[wide].float()}, wrap)
     assert_identical(results, expected)
-    assert results["o"].dtype == arguments["v"].dtype
-    assert subject.family == "serving" or results["dk"].dtype == torch.float32
+    assert results["o"].dtype == narrow
+    assert subject.family == "serving" or results[f"d{wide}"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -198,6 +201,11 @@ def test_flops_are_counted(subject, backend):
     arguments = subject.make((3,))
     with FlopCounterMode(display=False) as counter:
         subject.run(arguments)
+    if subject.family == "layer":  # four taps for each channel, and the rule's three products
+        taps, rule = 4 * (2 * 32 + 2 * 16), 3 * 2 * 32 * 16
+        products = {"causal_conv1d": taps, "rms_norm_gated": 0, "gated_delta_mixer": taps + rule}
+        assert counter.get_total_flops() == 3 * 2 * products[subject.name] * 3
+        return
     if subject.name.endswith("gsa"):  # in two states: a write, and a read for each query head
         products, elements = 3, 64 * 64 * 2
     else:  # a write and a read, and for the delta rules a read by the key too
@@ -225,9 +233,13 @@ def test_a_second_derivative_is_refused(trained, backend):
 
 def test_forward_mode_is_refused(trained, backend):
     function, leaves = as_function(trained, trained.make((3,)))
-    first, second, v, *others = leaves.values()
     function(*leaves.values())  # whose plan must not serve them
-    with forward_ad.dual_level(), pytest.raises(ValueError, match=r"v: .*forward-mode"):
-        function(first, second, forward_ad.make_dual(v, v), *others)
-    with pytest.raises(ValueError, match=r"v: .*forward-mode"):
-        torch.func.jvp(lambda x: function(first, second, x, *others), (v,), (v,))
+    v, message = leaves[trained.values], f"{trained.values}: .*forward-mode"
+
+    def of_values(x):
+        return function(*(leaves | {trained.values: x}).values())
+
+    with forward_ad.dual_level(), pytest.raises(ValueError, match=message):
+        of_values(forward_ad.make_dual(v, v))
+    with pytest.raises(ValueError, match=message):
+        torch.func.jvp(of_values, (v,), (v,))

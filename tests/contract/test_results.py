@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.helpers import ON_GPU, assert_identical
+from torch.utils._pytree import tree_leaves
 
 from fastweight.engines.diagonal import torch_token
 from fastweight.engines.step import torch_chains
@@ -21,7 +22,7 @@ def test_a_dense_batch(subject, backend):
 
 def test_any_gate(subject, backend):
     arguments = subject.make((20,))
-    gate = arguments["w" if "w" in arguments else "g"]
+    gate = arguments[subject.gate(arguments)]
     for token, value in (0, -90), (3, -2), (9, -torch.inf), (16, -200):
         gate[0, token, 0] = value
     subject.assert_accurate(arguments)
@@ -60,15 +61,15 @@ def test_one_token(trained, backend, drop, v_first, monkeypatch):
         monkeypatch.setattr(module, "CPU_CACHE_ELEMENTS", 1 << (9 if v_first else 18))
     arguments = trained.make((1,) * 5, packed=False, state_v_first=v_first, dtype="fp64")
     arguments = {n: x for n, x in arguments.items() if not (drop and n.startswith(drop))}
-    if (gate := arguments["w" if "w" in arguments else "g"]) is not None:
+    if (gate := arguments.get("w", arguments.get("g"))) is not None:
         gate[0] -= 5
     trained.assert_accurate(arguments)
 
 
 def test_results_may_be_changed_in_place(trained, backend):
     arguments = trained.make((1, 1))
-    arguments["v"].requires_grad_()
-    o, _ = trained.case().operator(**with_paired_states(arguments))
-    (once,) = torch.autograd.grad(o.sum(), arguments["v"], retain_graph=True)
-    (twice,) = torch.autograd.grad(o.mul_(2).sum(), arguments["v"])
+    values = arguments[trained.values].requires_grad_()
+    o = tree_leaves(trained.case().operator(**with_paired_states(arguments)))[0]
+    (once,) = torch.autograd.grad(o.sum(), values, retain_graph=True)
+    (twice,) = torch.autograd.grad(o.mul_(2).sum(), values)
     torch.testing.assert_close(twice, 2 * once)

@@ -10,7 +10,7 @@ from fastweight.testing.accuracy import differentiable
 
 def assert_spare_tokens_are_ignored(subject, lengths, spare):
     """With NaN in them, in their cotangents and in fresh memory."""
-    arguments = subject.make(lengths)
+    arguments = subject.packed(lengths)
     cotangents = with_spare_tokens(subject.cotangents(arguments), spare)
     results = run_guarded(subject.run, with_spare_tokens(arguments, spare), cotangents)
     covered = {n: x[:, : sum(lengths)] if n in TOKENWISE else x for n, x in results.items()}
@@ -42,7 +42,7 @@ def test_few_sequences_and_many_spare_tokens(variant, backend, lengths, spare):
 def test_large_grids(trained, backend, lengths, spare):
     if backend == "torch" or "kda" in trained.name:
         pytest.skip("a loop in Python")
-    arguments = trained.make(lengths)
+    arguments = trained.packed(lengths)
     cotangents = trained.cotangents(arguments)
     longer = with_spare_tokens(arguments, spare), with_spare_tokens(cotangents, spare)
     results, full = run_guarded(trained.run, *longer), trained.run(arguments)
@@ -61,7 +61,7 @@ def test_the_paths_that_pytorch_takes_on_a_device(variant, backend):
 
 
 def test_no_sequence_at_all(trained, backend):
-    arguments = trained.make((3,)) | {"cu_seqlens": offsets(0)}
+    arguments = trained.packed((3,)) | {"cu_seqlens": offsets(0)}
     for name, x in differentiable(arguments).items():
         if name.startswith("initial"):
             arguments[name] = x[:0]

@@ -38,8 +38,8 @@ def assert_accurate(case):
 def _as_on_a_gpu(monkeypatch):
     """The interpreter is chosen unasked, and every kernel is new."""
 
-    def choose(requested, x, original=backends.kernel_backends):
-        return original("hopper" if requested == "auto" and not ON_GPU else requested, x)
+    def choose(requested, *first, original=backends.kernel_backends):
+        return original("hopper" if requested == "auto" and not ON_GPU else requested, *first)
 
     monkeypatch.setattr(backends, "kernel_backends", choose)
     monkeypatch.setattr(compile, "KERNELS", {})

@@ -100,14 +100,16 @@ def install(name="sm_90", launches=True):
     driver.target = GPUTarget(target.vendor, target.arch, 64 if target.vendor == "hip" else 32)
     triton.runtime.driver.set_active(driver)
 
-    def kernel_backends(requested, x, original=backends.kernel_backends):
+    def kernel_backends(requested, *first, original=backends.kernel_backends):
         return original(
-            ("hopper" if name == "sm_90" else "triton") if requested == "auto" else requested, x
+            ("hopper" if name == "sm_90" else "triton") if requested == "auto" else requested,
+            *first,
         )
 
     replace(device.target_of, lambda _: target)
     replace(device.multiprocessors_of, lambda _: 132)
     backends.kernel_backends, backends._triton_obstacle = kernel_backends, lambda _: None
+    backends.runs_unproven_kernels = True
     unstable.current_stream = lambda _: STREAM
     torch.set_num_threads(1)
     return library

@@ -25,7 +25,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 HAS_HOPPER = HAS_TRITON and (not ON_GPU or torch.cuda.get_device_capability() == (9, 0))
 FAST_BACKENDS = ["torch", "triton"] if ON_GPU and HAS_TRITON else ["torch"]  # not the interpreter
 RAGGED = (0, 64, 0, 6, 67)
-TOKENWISE = {"o", *(d + x for d in ("", "d") for x in (*"qrkvsgw", "beta"))}
+TOKENWISE = {"o", *(d + x for d in ("", "d") for x in (*"qrkvsgwxzab", "beta", "gate", "qkv"))}
 
 
 def make(lengths=RAGGED, heads=(1, 2), dims=None, dtype="bf16", seed=0, **options):

@@ -34,7 +34,7 @@ class Part(NamedTuple):
         return p._replace(**rows, cu_seqlens=self.offsets)
 
 
-def _process_group(group: Group) -> Any:
+def process_group(group: Group) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("fastweight.distributed needs torch.distributed.init_process_group()")
     if isinstance(group, DeviceMesh):
@@ -46,7 +46,7 @@ def _process_group(group: Group) -> Any:
     return dist.group.WORLD if group is None else group
 
 
-def _checked_lengths(lengths: Any, tokens: int, rank: int, size: int) -> Sequence[int]:
+def checked_lengths(lengths: Any, tokens: int, rank: int, size: int) -> Sequence[int]:
     if lengths is None:
         return [tokens] * size
     counts = isinstance(lengths, (list, tuple)) and len(lengths) == size
@@ -57,7 +57,7 @@ def _checked_lengths(lengths: Any, tokens: int, rank: int, size: int) -> Sequenc
     return lengths
 
 
-def _on_host(offsets: Tensor, copy: Tensor | None, total: int) -> list[int] | None:
+def offsets_on_host(offsets: Tensor, copy: Tensor | None, total: int) -> list[int] | None:
     """The offsets, checked, if they can be read without waiting for a device or ending a graph."""
     if copy is not None:
         check_tensor("cu_seqlens_cpu", copy, "N+1", offsets.shape, INDICES, torch.device("cpu"))
@@ -90,10 +90,10 @@ class Shard:
         offsets_cpu: Tensor | None,
         want_final: bool,
     ) -> None:
-        self.group, self.want_final = _process_group(group), bool(want_final)
+        self.group, self.want_final = process_group(group), bool(want_final)
         check_agreement(p, self.group, lengths, want_final)
         rank, size, tokens = dist.get_rank(self.group), self.group.size(), p.v.shape[1]
-        lengths = _checked_lengths(lengths, tokens, rank, size)
+        lengths = checked_lengths(lengths, tokens, rank, size)
         self.held, self.sequences = _ALL, p.v.shape[0]
         self.offsets: Tensor | None = None
         if p.cu_seqlens is None:
@@ -103,7 +103,7 @@ class Shard:
             )
         else:
             start, self.sequences = sum(lengths[:rank]), p.cu_seqlens.shape[0] - 1
-            known = _on_host(p.cu_seqlens, offsets_cpu, sum(lengths))
+            known = offsets_on_host(p.cu_seqlens, offsets_cpu, sum(lengths))
             if known is not None:
                 self._narrow(p.cu_seqlens, [x - start for x in known], start, tokens, rank)
                 return

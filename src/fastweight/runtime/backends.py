@@ -21,6 +21,8 @@ _MIN_TRITON = (3, 6)
 _AS_IT_IS = contextlib.nullcontext()
 _TITLES = {"hopper": "not using its Hopper", "triton": "using its slower PyTorch"}
 
+runs_unproven_kernels = False  # the tests set it
+
 
 class Declined(Exception):
     """A back end has no kernels for a call. Its text may have `{}` for the name that was forced."""
@@ -56,8 +58,8 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def kernel_backends(requested: str, x: Tensor) -> tuple[str, ...]:
-    """Those to try, in order, for a call whose first tensor is x."""
+def kernel_backends(requested: str, x: Tensor, name: str) -> tuple[str, ...]:
+    """Those to try, in order, for a call whose first tensor, `name`, is x."""
     if requested == "torch" or (requested == "auto" and x.device.type != "cuda"):
         return ()
     if (obstacle := _triton_obstacle(x.device)) and requested == "auto":
@@ -71,7 +73,7 @@ def kernel_backends(requested: str, x: Tensor) -> tuple[str, ...]:
         obstacle = f"expected a GPU of architecture 90, got {arch}"
     if requested == "auto":
         return ()
-    raise ValueError(f"q: on the {requested} back end, {obstacle}")
+    raise ValueError(f"{name}: on the {requested} back end, {obstacle}")
 
 
 @functools.cache
@@ -107,6 +109,11 @@ class Engine(NamedTuple):
     kernels: dict[str, str]  # by name. Theirs take a plan and buffers, and may raise `Declined`
     check_values: Callable[..., None] = check_packed  # it takes what a job does, and runs first
     check_gates: Callable[..., None] = check_gates  # the same, with `FASTWEIGHT_CHECK=1`
+    proven: bool = True  # its kernels have passed on a GPU. Until then no user's call gets them
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.proven or runs_unproven_kernels
 
     def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
         """Plan a job on the first back end that takes it."""
@@ -120,7 +127,7 @@ class Engine(NamedTuple):
         if getattr(p, "batch_invariant", False) is None and plan.settings.default_invariance():
             p = p._replace(batch_invariant=True)
         requested = forced or plan.settings.default_backend()
-        backends = kernel_backends(requested, p[0])
+        backends = kernel_backends(requested, p[0], p._fields[0]) if self.has_kernels else ()
         if offsets is not None and offsets.shape[0] == 1 and p[0].numel():
             backends = ()  # with no sequence, no program would clear the spare tokens
         for backend in filter(self.kernels.__contains__, backends):

@@ -62,9 +62,23 @@ def check_writable(name: str, x: Tensor | None) -> None:
         raise fail(name, "a tensor that can be written", f"an expanded one, {x.stride()}")
 
 
+def is_number(x: object) -> bool:
+    return isinstance(x, (float, int, torch.SymFloat, Real))
+
+
 def check_scale(scale: object) -> None:
-    if scale is not None and not isinstance(scale, (float, int, torch.SymFloat, Real)):
+    if scale is not None and not is_number(scale):
         raise fail("scale", "a number or None", type(scale).__name__)
+
+
+def check_choice(name: str, x: object, choices: tuple[str | None, ...]) -> None:
+    if not (x is None or isinstance(x, str)) or x not in choices:
+        raise fail(name, " or ".join(map(repr, choices)), repr(x))
+
+
+def check_count(name: str, x: object) -> None:
+    if isinstance(x, bool) or not isinstance(x, (int, torch.SymInt)) or x < 1:
+        raise fail(name, "a positive integer", repr(x))
 
 
 def check_packing(cu_seqlens: Tensor | None, batch: int, device: torch.device) -> int:
@@ -95,7 +109,7 @@ def may_read(x: Tensor) -> bool:
 
 def check_packed(p: Any, *_: Any) -> None:
     """The values of a problem's offsets."""
-    check_offsets(p.cu_seqlens, p.v.shape[1])
+    check_offsets(p.cu_seqlens, p[0].shape[1])
 
 
 def check_offsets(cu_seqlens: Tensor | None, tokens: int, name: str = "cu_seqlens") -> None:

@@ -4,12 +4,17 @@ A visit is one chunk of one or more sequences. A sequence's visits come in time 
 pass walks the list in reverse.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fastweight.runtime.constants import CPU_CACHE_ELEMENTS
+
+_DEVICE_ELEMENTS = 1 << 24  # of a tile: enough to amortise its launches
 
 
 @dataclass(frozen=True)
@@ -126,3 +131,12 @@ def new_result(like: Tensor, visits: list[Visit]) -> Tensor:
     if visits and isinstance(visits[0], SlicedVisit):
         return like.new_empty(like.shape)
     return like.new_zeros(like.shape)
+
+
+def token_tiles(x: Tensor) -> Iterator[tuple[slice, list[slice]]]:
+    """Tiles of `[B, T, D]` that fit the cache: runs of rows, each with its runs of tokens."""
+    rows, tokens, channels = x.shape
+    most = max((CPU_CACHE_ELEMENTS if x.is_cpu else _DEVICE_ELEMENTS) // channels, 1)
+    times = [slice(start, min(start + most, tokens)) for start in range(0, tokens, most)]
+    lanes = max(most // max(tokens, 1), 1)
+    return ((slice(first, first + lanes), times) for first in range(0, rows, lanes))

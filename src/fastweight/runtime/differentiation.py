@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from fastweight.runtime import unstable
-from fastweight.runtime.backends import Engine
 from fastweight.runtime.buffer import Buffer, forced_backend, nothing
-from fastweight.runtime.op import LIBRARY, Op
+from fastweight.runtime.op import LIBRARY, Op, Server
 from fastweight.runtime.plan import look_up, replay_by_name
 from fastweight.runtime.sharding import has_shards, on_local_shards
 
@@ -54,7 +53,7 @@ class Differentiable:
     name: str
     problem: Any
     gradient_fields: Any  # a named tuple for the problem's first fields
-    engine: Engine
+    engine: Server
     prefix: str = ""  # of the jobs' names
     states: tuple[str, ...] = ("final_state",)  # the results after the output
     kept: tuple[str, ...] = ()  # and after those
@@ -138,8 +137,8 @@ class Differentiable:
         self._save(ctx, inputs, outputs)
         return outputs
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        kept = output[self._returned :]
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        kept = output[self._returned :] if self.kept else ()
         ctx.save_for_backward(*inputs[: self._tensors], *kept)
         ctx.mark_non_differentiable(*kept)
         *ctx.options, ctx.has_final_state, ctx.forced = inputs[self._tensors :]

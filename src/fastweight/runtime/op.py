@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fastweight.runtime import unstable
-from fastweight.runtime.backends import Engine
 from fastweight.runtime.buffer import Buffer, nothing
 from fastweight.runtime.plan import look_up
 
@@ -18,7 +17,14 @@ LIBRARY = torch.library.Library("fastweight", "FRAGMENT")
 _TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (Tensor, bool, int, float, str)}
 _TYPES |= {kind | None: f"{name}?" for kind, name in (_TYPES | {Size: "SymInt"}).items()}
 _TYPES[torch.dtype] = "ScalarType"
+_ALONE = "(Tensor)"
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
+
+
+class Server(Protocol):
+    """An `Engine`, or something that puts other operators' launches in the plan."""
+
+    def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any: ...
 
 
 @dataclass(eq=False)
@@ -32,7 +38,7 @@ class Op:
     name: str
     problem: Any
     others: dict[str, Any]  # their types
-    engine: Engine
+    engine: Server
     job: str
     flops: Callable[..., int]  # the arithmetic of the token loop
     outputs: Callable[..., Any] = nothing  # empty results, with None for absent ones
@@ -70,15 +76,19 @@ class Op:
             return [x for x in results if x is not None]
         return tuple([first.new_empty((0,)) if x is None else x for x in results])
 
+    def _for_dispatcher(self, first: Any, results: Any) -> Any:
+        """It takes no tuple of one."""
+        return results[0] if self.returns == _ALONE else self.packed(first, results)
+
     def _fake(self, *arguments: Any) -> Any:
-        return self.packed(arguments[0], self.outputs(*self.split(arguments[:-1])))
+        return self._for_dispatcher(arguments[0], self.outputs(*self.split(arguments[:-1])))
 
     def _record(self, *arguments: Any) -> Any:
         return self.serve(*self.split(arguments))
 
     def _run(self, *arguments: Any) -> Any:
         replay, tensors = look_up(self._record, arguments, {}, subclasses=True)
-        return self.packed(arguments[0], replay(tensors))
+        return self._for_dispatcher(arguments[0], replay(tensors))
 
     def serve(self, p: Any, *arguments: Any) -> Any:
         """Put a call on buffers in their plan."""
@@ -96,4 +106,5 @@ class Op:
             return self.serve(p, *arguments)
         if not torch.compiler.is_compiling():
             unstable.share_flop_formulas(_FLOP_FORMULAS)
-        return self.operator(*p, *arguments)
+        results = self.operator(*p, *arguments)
+        return (results,) if self.returns == _ALONE else results

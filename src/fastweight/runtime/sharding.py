@@ -74,8 +74,9 @@ def on_local_shards(run: Callable[[Any], Sequence[Any]], p: Any) -> tuple[Any, .
     """`run` takes a problem of plain tensors, and returns its output and final states."""
     from torch.distributed.tensor import DTensor
 
-    if _is_dtensor(p.cu_seqlens):
-        raise fail("cu_seqlens", "a plain tensor", "a DTensor")
+    for field in ["cu_seqlens"] if "v" in p._fields else p._fields:  # only the rules have shards
+        if _is_dtensor(getattr(p, field)):
+            raise fail(field, "a plain tensor", "a DTensor")
     cuts, mesh = _cuts(p), p.v.device_mesh
     names = _USER_NAMES if getattr(p, "bonus", None) is None else _RWKV_NAMES
     local = {

@@ -15,10 +15,12 @@ Operator = Callable[..., tuple[Tensor, Any]]
 Results = dict[str, Tensor]
 Wrapper = Callable[[Any], Any]  # from a public function to what is called in its place
 
-# Here, the two states of Gated Slot Attention are arguments and results of their own.
+# Here, the two states of GSA, and of the mixer, are arguments and results of their own.
 INITIAL_PAIR = "initial_key_state", "initial_value_state"
 FINAL_PAIR = "final_key_state", "final_value_state"
-OUTPUTS = ("o", "final_state", *FINAL_PAIR)
+MIXER_STATES = "initial_conv_state", "initial_recurrent_state"
+MIXER_FINALS = "final_conv_state", "final_recurrent_state"
+OUTPUTS = ("o", "final_state", *FINAL_PAIR, *MIXER_FINALS)
 # Relative L2 error allowed for (an output, a gradient), by the dtype of q, k and v.
 _BOUNDS = {
     torch.bfloat16: (6e-3, 1.5e-2),
@@ -38,8 +40,21 @@ def differentiable(arguments: Arguments) -> dict[str, Tensor]:
     return {n: x for n, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
 
 
+def _layer_cotangents(arguments: Arguments) -> Results:
+    """Only final states that have an initial one get any."""
+    first = next(iter(differentiable(arguments).values()))
+    randn = Noise(2**30, "meta" if first.is_meta else first.device)
+    cotangents = {"o": randn(*arguments.get("z", first).shape).to(first.dtype)}
+    for name, x in differentiable(arguments).items():
+        if name.startswith("initial"):
+            cotangents[name.replace("initial", "final")] = randn(*x.shape).to(x.dtype)
+    return cotangents
+
+
 def random_cotangents(arguments: Arguments) -> Results:
     """Seeded weights for a loss on the output and the final state."""
+    if "v" not in arguments:
+        return _layer_cotangents(arguments)
     v, offsets = arguments["v"], arguments.get("cu_seqlens")
     number = v.shape[0] if offsets is None else len(offsets) - 1
     heads = arguments["q" if "s" in arguments else "v"].shape[2]
@@ -57,16 +72,18 @@ def random_cotangents(arguments: Arguments) -> Results:
 
 def with_paired_states(arguments: Arguments) -> Arguments:
     """As an operator takes them."""
-    others = {name: x for name, x in arguments.items() if name not in INITIAL_PAIR}
-    pair = tuple(map(arguments.get, INITIAL_PAIR))
+    names = MIXER_STATES if "qkv" in arguments else INITIAL_PAIR
+    others = {name: x for name, x in arguments.items() if name not in names}
+    pair = tuple(map(arguments.get, names))
     return others if len(others) == len(arguments) else others | {"initial_state": pair}
 
 
 def _call(operator: Operator, arguments: Arguments) -> Results:
-    o, state = operator(**with_paired_states(arguments))
+    results: Any = operator(**with_paired_states(arguments))
+    o, state = (results, None) if isinstance(results, Tensor) else results
     states = {"final_state": state}
     if isinstance(state, (tuple, list)):
-        states = dict(zip(FINAL_PAIR, state, strict=True))
+        states = dict(zip(MIXER_FINALS if "qkv" in arguments else FINAL_PAIR, state, strict=True))
     return {name: x for name, x in {"o": o, **states}.items() if x is not None}
 
 
@@ -120,6 +137,7 @@ class DifferentiableCase:
 
     function: Any  # the name of the public one
     reference: Any  # its token loop
+    slack = 1  # a factor on the bounds
 
     @property
     def operator(self) -> Operator:

@@ -46,7 +46,7 @@ def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
     exact, results = case.exact(arguments), case.run(arguments, noting)
     errors, dtype = relative_errors(results, exact), results["o"].dtype
     worst = max(errors, key=lambda name: errors[name] / bound(name, dtype))
-    error, most = errors[worst], bound(worst, dtype)
+    error, most = errors[worst], bound(worst, dtype) * getattr(case, "slack", 1)
     for _ in range(_REPEATS if device.type == "cuda" else 1):  # a race shows as a changing result
         again = case.run(arguments)
         if changed := [name for name, x in results.items() if not torch.equal(x, again[name])]:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
+from fastweight.testing.layer import CONVOLUTION, MIXER, NORM, LayerCase
 from fastweight.testing.serving import COMMIT, DECODE, SNAPSHOTS, VERIFY, ServingCase
 
-Case = DeltaCase | DiagonalCase | ServingCase
+Case = DeltaCase | DiagonalCase | LayerCase | ServingCase
 Changes = dict[str, Any]  # to a case's fields. "fill" repeats its first sequence to fill a GPU
 
 
@@ -100,6 +101,16 @@ def _diagonal(case: DiagonalCase, timed: list[DiagonalCase], **fields: Any) -> l
     ]
 
 
+def _layer(function: str, **fields: Any) -> Record:
+    timed = LayerCase(function, (4096,) * 8, packed=False, states=False)
+    on_gpu = [timed] if function == NORM else [timed, timed.but(lengths=_MIXED, packed=True)]
+    on_cpu = [timed.but(lengths=(2048,), value_heads=16, dtype="fp32")]
+    case = LayerCase(function, _RAGGED, 1, 2)
+    return Record(case, "layer", on_gpu=on_gpu, on_cpu=on_cpu, **fields)
+
+
+_ODD: Changes = {"key_dim": 100, "value_dim": 48, "value_heads": 3, "width": 3, "dtype": "fp16"}
+_PLAIN: Changes = {"lengths": (300, 300), "packed": False, "states": False}
 _RWKV6 = DiagonalCase("rwkv6", (4096,) * 8, 32, 64, 64)
 _LONG_RWKV6 = _RWKV6.but(lengths=(32768,), heads=64, recurrent=True)
 _DENSE: Changes = {"lengths": (70,), "packed": False, "fill": True}  # which takes the fused kernel
@@ -127,6 +138,9 @@ _ALL = [
     ),
     _serving(VERIFY, _TREES, [_served(VERIFY, 32, n) for n in (4, 16)]),
     _serving(COMMIT, [{"lengths": (9, 9)}], [_served(COMMIT, 32, 16)]),
+    _layer(CONVOLUTION, others=[_ODD, _PLAIN], largest=[{"dtype": "fp32"}]),
+    _layer(NORM, others=[_ODD], largest=[{"value_dim": 8192, "dtype": "fp32"}]),
+    _layer(MIXER, paths=[{}, _SHORT], others=[_ODD, _PLAIN]),
     *_diagonal(
         DiagonalCase("rwkv6", _RAGGED, 2, 64, 64, packed=True),
         [_RWKV6, _RWKV6.but(hard=True), _RWKV6.but(recurrent=True), _LONG_RWKV6],

@@ -36,7 +36,7 @@ class Span(NamedTuple):
 def sequences_of(p: Any, entries: int) -> Sequences:
     """Those of a problem, whose workspaces have so many entries for each head."""
     offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    return Sequences(offsets, hide(p.sequences), hide(p.v.shape[1]), hide(entries))
+    return Sequences(offsets, hide(p.sequences), hide(p[0].shape[1]), hide(entries))
 
 
 @triton.jit
@@ -78,15 +78,20 @@ def owner_of(
 
 
 @triton.jit
-def chunk_span(sequences: Sequences, entry: tl.tensor, CHUNK: tl.constexpr) -> Span:
-    """The tokens of the chunk in `entry`. An empty entry has length 0."""
+def entry_owner(sequences: Sequences, entry: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     if sequences.offsets is None:
         owner = entry // tl.cdiv(reveal(sequences.tokens).to(tl.int32), CHUNK)
     else:
         owner = owner_of(
             sequences, entry, entry * 0, reveal(sequences.number).to(tl.int32), CHUNK, 1
         )
-    sequence = sequence_span(sequences, owner, CHUNK)
+    return owner
+
+
+@triton.jit
+def chunk_span(sequences: Sequences, entry: tl.tensor, CHUNK: tl.constexpr) -> Span:
+    """The tokens of the chunk in `entry`. An empty entry has length 0."""
+    sequence = sequence_span(sequences, entry_owner(sequences, entry, CHUNK), CHUNK)
     skipped = (entry - sequence.entry) * CHUNK
     length = tl.where(skipped < 0, 0, tl.minimum(tl.maximum(sequence.length - skipped, 0), CHUNK))
     return Span(sequence.batch, sequence.start + skipped, length, entry)

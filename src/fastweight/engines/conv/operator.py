@@ -1,0 +1,11 @@
+"""The engine's operator."""
+
+from fastweight.engines.conv import torch_backend
+from fastweight.engines.conv.problem import Gradients, Problem
+from fastweight.runtime.backends import Engine
+from fastweight.runtime.buffer import nothing
+from fastweight.runtime.differentiation import Differentiable
+
+_KERNELS = {"triton": f"{__package__}.triton_backend"}
+ENGINE = Engine(torch_backend, _KERNELS, check_gates=nothing, proven=False)
+CONVOLUTION = Differentiable("causal_conv1d", Problem, Gradients, ENGINE)

@@ -1,0 +1,1 @@
+"""All that lies between the projections of a Gated DeltaNet layer."""

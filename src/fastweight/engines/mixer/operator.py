@@ -1,0 +1,84 @@
+"""The mixer: the convolution's, the rule's and the norm's launches in one plan.
+
+The backward pass keeps the rule's output, and convolves again.
+"""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from fastweight.engines.conv import operator as conv
+from fastweight.engines.conv.operator import CONVOLUTION
+from fastweight.engines.delta.operator import CHUNKED
+from fastweight.engines.mixer.problem import Gradients, Problem
+from fastweight.engines.norm import operator as norm
+from fastweight.engines.norm.operator import GATED_NORM
+from fastweight.engines.step.operator import RECURRENT
+from fastweight.runtime.differentiation import Differentiable
+
+
+def runs_at_full_speed(x: Tensor) -> bool:
+    """On a GPU, the convolution and the norm in PyTorch are slower than a host's own kernels."""
+    return not x.is_cuda or (conv.ENGINE.has_kernels and norm.ENGINE.has_kernels)
+
+
+def _forward(p: Any, want_final_state: bool, forced: str | None) -> tuple[Any, ...]:
+    convolved, conv_state = CONVOLUTION.forward_op.serve(p.convolution(), want_final_state, forced)
+    rule, settings = p.rule(convolved), p.qkv.plan.settings
+    # The recurrent form takes long sequences by chunks itself, but not under batch invariance.
+    invariant = settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
+    is_slow_walk = p.qkv.device.type == "cpu" and p.z.shape[0] * p.z.shape[1] > rule.sequences
+    form = CHUNKED if invariant or is_slow_walk else RECURRENT
+    o, recurrent_state = form.forward_op.serve(rule, want_final_state, forced)
+    (y,) = GATED_NORM.forward_op.serve(p.norm(o), False, forced)
+    return y, conv_state, recurrent_state, o
+
+
+def _backward(
+    p: Problem,
+    d_out: Tensor,
+    d_conv_state: Tensor | None,
+    d_recurrent_state: Tensor | None,
+    o: Tensor,
+    forced: str | None,
+) -> Gradients:
+    d_norm = GATED_NORM.backward_op.serve(p.norm(o), d_out, forced)
+    convolved, _ = CONVOLUTION.forward_op.serve(p.convolution(), False, forced)
+    d_rule = CHUNKED.backward_op.serve(p.rule(convolved), d_norm.x, d_recurrent_state, forced)
+    runs = tuple(d.reshape((*d.shape[:2], d.shape[2] * d.shape[3])) for d in d_rule[:3])
+    d_conv = CONVOLUTION.backward_op.serve(p.convolution(), runs, d_conv_state, forced)
+    return Gradients(
+        qkv=d_conv.x,
+        z=d_norm.gate,
+        a=d_rule.g,
+        b=d_rule.beta,
+        conv_weight=d_conv.weight,
+        conv_bias=d_conv.bias,
+        A_log=d_rule.A_log,
+        dt_bias=d_rule.dt_bias,
+        norm_weight=d_norm.weight,
+        conv_state=d_conv.initial_state,
+        recurrent_state=d_rule.initial_state,
+    )
+
+
+class _Composed:
+    def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
+        """The first operator that has to compile does so for all three, side by side."""
+        jobs: dict[str, Any] = {"forward": _forward, "backward": _backward}
+        plan, record = p.qkv.plan, functools.partial(jobs[job], p, *others, forced)
+        if not plan.skips:
+            following = [record, plan.anticipate] if plan.anticipate else [record]
+            plan.anticipate = lambda: [call() for call in following]
+        return record()
+
+
+MIXER = Differentiable(
+    "gated_delta_mixer",
+    Problem,
+    Gradients,
+    _Composed(),
+    states=("final_conv_state", "final_recurrent_state"),
+    kept=("o",),
+)
