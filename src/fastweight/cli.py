@@ -92,9 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     instead.add_argument(
         "--startup", action="store_true", help="time the import, a cold call and the host instead"
     )
-    instead.add_argument(
-        "--stack", action="store_true", help="time Qwen3.5 layers from transformers instead"
-    )
+    instead.add_argument("--stack", action="store_true", help="time a whole Qwen3.5 model instead")
     bench.add_argument(
         "--timeout", type=float, default=1200, help="seconds to compile, and for each row (1200)"
     )
@@ -133,6 +131,13 @@ def _bench_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
         _parser().error("--only: expected no shape flags with serving")
     if flags.only == "diagonal" and record.family != "diagonal":
         _parser().error("--only: expected --model with diagonal and shape flags")
+    if flags.only == "layer":
+        if flags.model not in (None, "gdn"):
+            _parser().error(f"--only: expected --model gdn with layer, got {flags.model}")
+        layer = [timed(x)[0] for x in RECORDS.values() if x.family == "layer"]
+        return [
+            case.but(**shape | {"packed": len(set(flags.lengths or [0])) > 1}) for case in layer
+        ]
     return [timed(record)[0].but(**shape)]
 
 

@@ -71,6 +71,19 @@ def test_bench_times_serving(tmp_path):
     assert all(0 < row["error"] < 6e-3 and row["kernel_ms"] > 0 for row in rows)
 
 
+@pytest.mark.slow
+def test_bench_times_the_rest_of_a_layer(tmp_path):
+    pytest.importorskip("transformers")
+    flags = "--lengths", "2x9", "--heads", "1/2", "--dims", "16/8", "--peers", "transformers"
+    path = tmp_path / "out.json"
+    assert (
+        cli.main(["bench", "--only", "layer", "--device", "cpu", *flags, "--json", str(path)]) == 0
+    )
+    rows = json.loads(path.read_text())["rows"]
+    assert len(rows) == 3 * 2 * 2  # operators, passes and contenders
+    assert all(0 < row["error"] < 1e-4 and row["kernel_ms"] > 0 for row in rows)
+
+
 def test_check_fails_on_a_faulty_commit(monkeypatch, capsys):
     idle = functools.wraps(fastweight.commit_gated_delta_rule)(lambda **_: None)
     monkeypatch.setattr(fastweight, "commit_gated_delta_rule", idle)
@@ -184,13 +197,13 @@ def test_startup_costs(capfd):
 @pytest.mark.slow
 def test_a_stack_of_layers(capsys, monkeypatch):
     pytest.importorskip("transformers")
-    monkeypatch.setattr(
-        stack, "_SMALL", stack._SMALL | {"hidden_size": 32, "intermediate_size": 32}
-    )
+    small = {"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 32}
+    monkeypatch.setattr(stack, "_SIZES", stack._SIZES | small)
     monkeypatch.setattr(stack, "_BATCHES", {"cpu": [(2, 3)]})
     assert cli.main(["bench", "--stack", "--device", "cpu"]) == 0
-    rows = re.findall(r"\| transformers +\|.*\| +(\S+) \|", capsys.readouterr().out)
-    assert len(rows) == 3
+    table = capsys.readouterr().out
+    rows = re.findall(r"\| transformers +\|.*\| +(\S+) \|", table)
+    assert len(rows) == table.count("no mixer") == 3
     assert all(0 < float(difference) < 1e-4 for difference in rows)
     with pytest.raises(SystemExit, match="2"):
         cli.main(["bench", "--stack", "--json", "out.json"])

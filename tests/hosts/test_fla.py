@@ -178,13 +178,13 @@ def test_layers_agree_patched_and_unpatched(kind, monkeypatch):
     layer.to(DEVICE, torch.bfloat16)
     expected = use_layer(layer)
 
-    def never_theirs(operator, original, adapted=integration._adapted):
+    def never_theirs(serve, ours, original, adapted=integration._adapted):
         def refuse(*_, **__):
             raise AssertionError("the call went to fla")
 
         refuse.__wrapped__ = original
-        mixes_dtypes = kind == "RodimusAttention" and operator is fastweight.fused_recurrent_gla
-        return adapted(operator, original if mixes_dtypes else refuse)
+        mixes_dtypes = kind == "RodimusAttention" and original.__name__ == "fused_recurrent_gla"
+        return adapted(serve, ours, original if mixes_dtypes else refuse)
 
     monkeypatch.setattr(integration, "_adapted", never_theirs)
     with fastweight.patch_fla():

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from collections import Counter
 
 import pytest
 import torch
@@ -19,24 +20,28 @@ from support.models import (
 
 import fastweight
 from fastweight.integrations import transformers as integration
+from fastweight.integrations import transformers_layer
+
+_CHUNKED, _RECURRENT = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The names of our operators, each time that a model calls one."""
     seen = []
-    for name in "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule":
+    owners = dict.fromkeys([_CHUNKED, _RECURRENT], integration) | {"_mix": transformers_layer}
+    for name, owner in owners.items():
 
-        def spy(*arguments, name=name, **keywords):
+        def spy(*arguments, name=name, original=getattr(owner, name), **keywords):  # noqa: B008
             seen.append(name)
-            return getattr(fastweight, name)(*arguments, **keywords)
+            return original(*arguments, **keywords)
 
-        monkeypatch.setattr(integration, name, spy)
+        monkeypatch.setattr(owner, name, spy)
     return seen
 
 
 @each_model
-def test_logits_gradients_and_greedy_text(kind, calls):
+def test_logits_gradients_and_greedy_text(kind, calls, level):
     def results(model):
         tokens = text(2, 70)
         output = model(tokens, labels=tokens, use_cache=False)
@@ -50,15 +55,15 @@ def test_logits_gradients_and_greedy_text(kind, calls):
         for model in before, build(kind):
             calls.clear()
             torch.testing.assert_close(results(model), expected, atol=1e-3, rtol=1e-3)
-            assert calls.count("chunk_gated_delta_rule") == 2 * layers
-            assert calls.count("fused_recurrent_gated_delta_rule") == 5 * layers
+            counts = {"_mix": 7} if level == "layer" else {_CHUNKED: 2, _RECURRENT: 5}
+            assert Counter(calls) == {name: count * layers for name, count in counts.items()}
     calls.clear()
     torch.testing.assert_close(results(before), expected)
     assert not calls
 
 
 @pytest.mark.parametrize("lengths", [(25, 15), (25, 1, 14)], ids=str)
-def test_training_in_segments_through_one_cache(lengths):
+def test_training_in_segments_through_one_cache(lengths, level):
     model, tokens = build(), text(2, 40)
     expected = gradients_of(model, model(tokens, use_cache=False).logits)
     with fastweight.patch_transformers():
@@ -131,11 +136,14 @@ def test_a_layer_exports_to_onnx_as_before(dynamo, tmp_path):
 
 
 @pytest.mark.slow
-def test_torch_export_keeps_the_operator():
+def test_torch_export_keeps_the_operator(level):
     layer, x = build().model.layers[0].linear_attn, torch.randn(1, 9, 32, device=DEVICE)
     with fastweight.patch_transformers():
         program = torch.export.export(layer, (x,))
-    assert "fastweight.gated_delta_rule" in program.graph_module.code
+    assert (
+        f"fastweight.gated_delta_{'mixer' if level == 'layer' else 'rule'}"
+        in program.graph_module.code
+    )
     assert_agree(program.module()(x), layer(x))
 
 

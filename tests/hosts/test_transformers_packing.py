@@ -65,7 +65,7 @@ def test_the_flattening_collator_with_the_default_cache(kind):
 
 
 @each_model
-def test_offsets_that_end_early(kind):
+def test_offsets_that_end_early(kind, level):
     model = build(kind)
     call = {"cu_seq_lens_q": offsets(0, 30, 37, 107), "position_ids": positions((*LENGTHS, 5))}
     assert_apart(model, [LENGTHS], 5, **call, use_cache=False)
@@ -117,7 +117,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("way", CALLS)
-def test_every_way_to_say_it(way):
+def test_every_way_to_say_it(way, level):
     rows, call = CALLS[way]
     assert_apart(build(), rows, **call)
 
@@ -131,14 +131,14 @@ def test_eager_attention_under_activation_checkpointing(way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["four planes of positions", "offsets"])
-def test_a_compiled_model(way):
+def test_a_compiled_model(way, level):
     model, (rows, call) = build(), CALLS[way]
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_apart(model, rows, run=compiled, **call | {"use_cache": False})
 
 
-def test_a_layer_alone():
+def test_a_layer_alone(level):
     layer, x = build().model.layers[0].linear_attn, torch.randn(1, 112, 32, device=DEVICE)
     alone = torch.cat([layer(piece) for piece in x[:, :107].split(LENGTHS, 1)], 1)
     with fastweight.patch_transformers():
@@ -206,7 +206,7 @@ def test_the_convolution_with_a_cache_in_front(dilation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", CALLS)
-def test_no_synchronisation_of_our_own(way, recwarn):
+def test_no_synchronisation_of_our_own(way, level, recwarn):
     """transformers makes one where it reads positions, and one for a padding mask."""
     model, (rows, call) = build(), CALLS[way]
     tokens = text(len(rows), sum(rows[0]))

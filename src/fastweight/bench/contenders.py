@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, cat
 
+from fastweight.bench import layer_peers
 from fastweight.testing.accuracy import Operator
 from fastweight.testing.inputs import Arguments
+from fastweight.testing.layer import LayerCase
 from fastweight.testing.serving import DECODE, SNAPSHOTS, TASKS, VERIFY, serve
 
 SlotCall = Callable[[Tensor], Tensor]
@@ -97,6 +99,8 @@ class Contender(NamedTuple):
 
 def _fla(case: Any) -> Operator:
     os.environ["FLA_FLASH_QLA"] = "0"  # or it hands its calls to FlashQLA
+    if isinstance(case, LayerCase):
+        return layer_peers.of_fla()[case.function]
     model = case.function.removeprefix("chunk_").removeprefix("fused_recurrent_")
     operator = getattr(importlib.import_module(f"fla.ops.{model}"), case.function)
     if case.function == "fused_recurrent_gla":
@@ -148,6 +152,8 @@ def _serve_transformers(task: str, arguments: Arguments) -> SlotCall:
 
 
 def _transformers(case: Any) -> Operator:
+    if isinstance(case, LayerCase):
+        return layer_peers.of_transformers()[case.function]
     fallback = _fallback("recurrent" if case.recurrent else "chunk")
     if not case.packed:
         return lambda q, k, v, **others: fallback(q, k, v, **others)

@@ -1,7 +1,7 @@
 """One contender on one case."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from fastweight.testing.accuracy import Results, differentiable, evaluate, rando
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
 from fastweight.testing.inputs import Arguments
+from fastweight.testing.layer import LayerCase
 from fastweight.testing.records import Case
 from fastweight.testing.serving import ServingCase, exact_results, results_of
 
 _MOST_CALLS = 128  # in a graph. Even of one sequence each, their states outgrow any cache
 _HOST_CALLS = 200
+_COMPARED_TOKENS = 256  # of each sequence, for the operators around the rule
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,21 @@ def _serving(name: str, case: ServingCase, device: torch.device) -> tuple[SlotCa
     return server(case.task, arguments), arguments
 
 
+def _layer_errors(job: Job, case: LayerCase, device: torch.device) -> dict[str, float]:
+    short = case.but(lengths=tuple(min(length, _COMPARED_TOKENS) for length in case.lengths))
+    operator, arguments, cotangents = _operator(replace(job, case=short), device)
+    with use_backend("torch"):
+        exact = accuracy.evaluate_exactly(arguments, cotangents, case.operator, device)
+    return accuracy.relative_errors(evaluate(operator, arguments, cotangents), exact)
+
+
 @functools.cache
 def errors_of(job: Job, device: torch.device) -> dict[str, float]:
     """Of the first key head, or sequence served. It needs no quiet device, so it is the warm-up."""
-    if not isinstance(case := job.case, ServingCase):
+    if isinstance(case := job.case, LayerCase):
+        evaluate(*_operator(job, device))
+        return _layer_errors(job, case, device)
+    if not isinstance(case, ServingCase):
         results = evaluate(*_operator(job, device))
         return accuracy.relative_errors(_first_group(results, case), _exact(case, device))
     serve, arguments = _serving(job.contender, case, device)

@@ -19,6 +19,7 @@ from fastweight.bench.contenders import CONTENDERS, LOOP
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
+from fastweight.testing.layer import LayerCase
 from fastweight.testing.serving import ServingCase
 
 Outcome = Measurement | str  # or why there is none
@@ -47,6 +48,8 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "timed on decoding on a CPU only"
     if contender.has_all:
         return None
+    if isinstance(case, LayerCase) and job.contender == "transformers":
+        return "takes no packed batch" if case.packed else None
     if not isinstance(case, DeltaCase) or case.function not in contender.forms:
         return (
             "has only the delta rule"
@@ -58,7 +61,7 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
 
 def _kernel_set(job: Job) -> Hashable:
     """Jobs that differ in this have other kernels to compile, and get another process."""
-    if isinstance(job.case, DeltaCase):
+    if isinstance(job.case, (DeltaCase, LayerCase)):
         return job.case.function, job.case.key_heads, job.case.value_heads
     return job.case.model if isinstance(job.case, DiagonalCase) else None
 

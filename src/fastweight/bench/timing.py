@@ -16,7 +16,7 @@ class Ceilings(NamedTuple):
     flops_per_second: float
 
 
-def _timed_ms(call: Call, device: torch.device, repeats: int = 1) -> float:
+def timed_ms(call: Call, device: torch.device, repeats: int = 1) -> float:
     wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()
@@ -29,13 +29,13 @@ def _timed_ms(call: Call, device: torch.device, repeats: int = 1) -> float:
 def _repeats(call: Call, device: torch.device, budget_ms: float) -> int:
     call()
     most = 20 if device.type == "cuda" else 200
-    return max(1, min(most, int(budget_ms / _timed_ms(call, device))))
+    return max(1, min(most, int(budget_ms / timed_ms(call, device))))
 
 
 def wall_ms(call: Call, device: torch.device, loops: int = 5) -> float:
     """The median time of a call in an eager loop: the host's or the device's, whichever is more."""
     repeats = _repeats(call, device, 50)
-    return statistics.median(_timed_ms(call, device, repeats) for _ in range(loops))
+    return statistics.median(timed_ms(call, device, repeats) for _ in range(loops))
 
 
 def host_us(calls: Sequence[Call]) -> float:
@@ -54,7 +54,7 @@ def kernel_ms(call: Call, device: torch.device) -> float:
     """The mean time for which a call keeps a GPU busy: its kernels' and copies' durations."""
     repeats = _repeats(call, device, 50)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-        _timed_ms(call, device, repeats)
+        timed_ms(call, device, repeats)
     on_device = (e for e in profiler.key_averages() if e.device_type.name == "CUDA")
     microseconds = sum(event.self_device_time_total for event in on_device)
     if microseconds == 0:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastweight.integrations import fla_modules
 from fastweight.integrations.patch import Function, Patch
 from fastweight.ops.delta import (
     chunk_gated_delta_rule,
@@ -31,6 +32,8 @@ _OPERATORS: tuple[Function, ...] = (
     *(chunk_gla, fused_recurrent_gla, chunk_gsa, fused_recurrent_gsa),
     *(chunk_rwkv6, fused_recurrent_rwkv6),
 )
+# Where its `ShortConvolution` and `FusedRMSNormGated` find their functions.
+_MODULES = "fla.modules.causal_conv1d.ops", "fla.modules.norm.fused_norm_gate"
 
 
 def _has_operands(given: dict[str, Any]) -> bool:
@@ -41,13 +44,23 @@ def _has_operands(given: dict[str, Any]) -> bool:
     return any(given.get(name) is not None for name in ("g", "gk", "w", "s"))
 
 
-def _adapted(operator: Function, original: Function) -> Function:
-    """Arguments are read by the signature of fla's function, with its order and its defaults."""
-    ours = set(inspect.signature(operator).parameters)
+def _by_operator(operator: Function, given: dict[str, Any]) -> Any:
+    if not _has_operands(given):
+        return None
+    o, state = operator(**given)
+    return o, list(state) if isinstance(state, tuple) else state
+
+
+def _adapted(serve: Function, ours: set[str], original: Function) -> Function:
+    """Arguments are read by the signature of fla's function, with its order and its defaults.
+
+    `serve` gets those that are `ours`, if all others are switched off. It gives None to decline.
+    """
     theirs = inspect.signature(original).parameters.values()
     order = [x.name for x in theirs if x.kind is x.POSITIONAL_OR_KEYWORD]
     defaults = {x.name: x.default for x in theirs if x.default is not x.empty}
-    switched_off = {name: x for name, x in defaults.items() if x is None or x is False}
+    switched_off = dict.fromkeys(name for name in order if name not in defaults)
+    switched_off |= {name: x for name, x in defaults.items() if x is None or x is False}
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         named = dict(zip(order, arguments, strict=False))
@@ -55,21 +68,32 @@ def _adapted(operator: Function, original: Function) -> Function:
         if (
             len(named) < len(arguments)
             or any(name in keywords for name in named)
-            or not _has_operands(given)
             or any(x is not switched_off.get(n, ...) for n, x in given.items() if n not in ours)
+            or (results := serve({name: x for name, x in given.items() if name in ours})) is None
         ):
             return original(*arguments, **keywords)
-        o, state = operator(**{name: x for name, x in given.items() if name in ours})
-        return o, list(state) if isinstance(state, tuple) else state
+        return results
 
     return function
+
+
+def _replacements() -> dict[str, tuple[Function, set[str]]]:
+    """By the name of fla's function: what `_adapted` takes."""
+    rules = {
+        x.__name__: (functools.partial(_by_operator, x), set(inspect.signature(x).parameters))
+        for x in _OPERATORS
+    }
+    return rules | {
+        "causal_conv1d": (fla_modules.convolution, fla_modules.CONVOLUTION_ARGUMENTS),
+        "rms_norm_gated": (fla_modules.gated_norm, fla_modules.NORM_ARGUMENTS),
+    }
 
 
 def patch_fla() -> Patch:
     """Run every layer of fla that calls an operator of fastweight's on fastweight.
 
-    That holds for layers built before or after the call. A call with an option that fastweight
-    lacks goes to fla's own function.
+    Its convolutions and gated norms are among those. That holds for layers built before or after
+    the call. A call with an option that fastweight lacks goes to fla's own function.
 
     Returns:
         An object that lists what it `replaced`, and can `undo()` that. It is a context manager too.
@@ -79,14 +103,15 @@ def patch_fla() -> Patch:
     """
     if importlib.util.find_spec("fla") is None or importlib.util.find_spec("fla.layers") is None:
         raise RuntimeError("nothing to patch: flash-linear-attention is not installed")
-    found = []
-    for layer in pkgutil.iter_modules(importlib.import_module("fla.layers").__path__):
+    layers = pkgutil.iter_modules(importlib.import_module("fla.layers").__path__)
+    found, replacements = [], _replacements()
+    for path in *(f"fla.layers.{layer.name}" for layer in layers), *_MODULES:
         with contextlib.suppress(ImportError):  # then no such layer can be built either
-            module = importlib.import_module(f"fla.layers.{layer.name}")
-            found += [(module, x) for x in _OPERATORS if hasattr(module, x.__name__)]
+            module = importlib.import_module(path)
+            found += [(module, name) for name in replacements if hasattr(module, name)]
     if not found:
         raise RuntimeError("nothing to patch: no layer of this fla calls an operator that we have")
     patch = Patch()
-    for module, operator in found:
-        patch._replace(module, operator.__name__, functools.partial(_adapted, operator))
+    for module, name in found:
+        patch._replace(module, name, functools.partial(_adapted, *replacements[name]))
     return patch

@@ -23,6 +23,12 @@ def starts_of(seq_idx: Tensor) -> Tensor:
     return pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0))
 
 
+def ages_of(starts: Tensor) -> Tensor:
+    """How many tokens of its own sample precede each."""
+    token = torch.arange(starts.shape[1], dtype=torch.int32, device=starts.device)
+    return token - (token * starts).cummax(1).values
+
+
 def renumbered(seq_idx: Tensor) -> Tensor:
     """So that it rises along each row: a label may have been used twice."""
     return starts_of(seq_idx).cumsum(1, dtype=torch.int32)

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from fastweight.integrations import packing
 from fastweight.integrations.patch import Function, Patch
+from fastweight.integrations.transformers_known import known_norm
+from fastweight.integrations.transformers_layer import mixer_forward
 from fastweight.integrations.transformers_packing import layer_forward, model_forward
 from fastweight.ops.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
@@ -123,7 +125,10 @@ def _forwards(module: ModuleType) -> Iterator[tuple[type, Function]]:
     for kind in [x for x in vars(module).values() if isinstance(x, type)]:
         if kind.__module__ == module.__name__ and "forward" in vars(kind):
             used = inspect.unwrap(vars(kind)["forward"]).__code__.co_names
-            if _CHUNKED in used:
+            if _CHUNKED in used and (norm := known_norm(module, kind)):
+                mask = module.apply_mask_to_padding_states
+                yield kind, functools.partial(mixer_forward, norm_class=norm, mask_padding=mask)
+            elif _CHUNKED in used:
                 yield kind, layer_forward
             elif "create_recurrent_attention_mask" in used:
                 yield kind, functools.partial(model_forward, has_masks=has_masks)
@@ -142,7 +147,7 @@ def _modules() -> list[ModuleType]:
 
 
 def patch_transformers() -> Patch:
-    """Run the gated delta rule of every transformers model on fastweight.
+    """Run the Gated DeltaNet layers of every transformers model on fastweight.
 
     That holds for models built before or after the call, on any device. It also keeps the samples
     of a packed batch apart.

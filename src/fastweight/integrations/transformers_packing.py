@@ -98,7 +98,7 @@ def _tell_attention(model: Any, call: Call, seq_idx: Tensor, masking: Any) -> No
         raise fail("use_cache", expected, "a cache")
 
 
-def _marked(call: Call, x: Tensor) -> Tensor | None:
+def marked(call: Call, x: Tensor) -> Tensor | None:
     """The `seq_idx` that a call with the tokens x gives, or that its offsets do."""
     rows, tokens = x.shape[:2]
     if (seq_idx := call.get("seq_idx")) is not None:
@@ -118,7 +118,7 @@ def model_forward(original: Function, has_masks: bool) -> Function:
         x = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
         if x is None or x.shape[1] < 2 or len(call) < len(arguments) + len(keywords):
             return original(self, *arguments, **keywords)
-        if (seq_idx := _marked(call, x)) is not None:
+        if (seq_idx := marked(call, x)) is not None:
             _tell_attention(self, call, seq_idx, masking)
         elif has_masks and not _has_cache(call):
             seq_idx = _seen_by_attention(self, call, *x.shape[:2])
@@ -138,7 +138,7 @@ def layer_forward(original: Function) -> Function:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if keywords.get("seq_idx") is None and keywords.get("cu_seq_lens_q") is not None:
             x = arguments[0] if arguments else keywords["hidden_states"]
-            keywords["seq_idx"] = _marked(keywords, x)
+            keywords["seq_idx"] = marked(keywords, x)
         return original(self, *arguments, **keywords)
 
     return forward

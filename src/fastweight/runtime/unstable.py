@@ -64,6 +64,12 @@ variable_key = getattr(os.environ, "encodekey", str) if hasattr(os.environ, "_da
 read_variable = getattr(os.environ, "_data", os.environ).get
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module may do more than its `forward`."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind, True) for kind in kinds)
+
+
 def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 

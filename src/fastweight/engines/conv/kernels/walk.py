@@ -13,6 +13,7 @@ from fastweight.engines.conv.kernels.work import (
     load_inputs_before,
     token_address,
 )
+from fastweight.tiles.activations import sigmoid
 from fastweight.tiles.norms import norm_backward, norm_factor
 from fastweight.tiles.scalars import Scalars
 from fastweight.tiles.sequences import Sequences
@@ -44,7 +45,7 @@ def _summed(
 
 @triton.jit
 def _activated(total: tl.tensor, work: Work, C: tl.constexpr) -> tl.tensor:
-    y = total * tl.sigmoid(total) if C.silu else total
+    y = total * sigmoid(total) if C.silu else total
     if C.first < C.unit_channels:
         if work.channel < C.unit_channels:
             y *= tl.where(work.heads < C.unit_channels, norm_factor(y, True)[:, None], 1.0)
@@ -56,7 +57,7 @@ def _total_gradient(total: tl.tensor, gradient: tl.tensor, C: tl.constexpr) -> t
     """Back through `_activated`. A launch has only unit heads, or none."""
     y, slope = total, 1.0
     if C.silu:
-        gate = tl.sigmoid(total)
+        gate = sigmoid(total)
         y = total * gate
         slope = gate + y * (1 - gate)
     if C.first < C.unit_channels:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fastweight.tiles.activations import sigmoid
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Sequences, load_offset
 from fastweight.tiles.strided import Strided, row_address
@@ -73,7 +74,7 @@ def gated_norm(
 ) -> None:
     tile = _tile(shape, tl.program_id(0), C)
     values, raw = _load(x, tile), _load(gate, tile)
-    opening = raw * tl.sigmoid(raw) if C.silu else tl.sigmoid(raw)
+    opening = raw * sigmoid(raw) if C.silu else sigmoid(raw)
     _store(out, tile, values * _factor(values, eps, C) * _load_weight(weight, C) * opening)
 
 
@@ -96,12 +97,12 @@ def gated_norm_backward(
     for index in range(first, tl.minimum(first + C.tiles, tiles)):
         tile = _tile(shape, index, C)
         values, raw, gradient = _load(x, tile), _load(gate, tile), _load(d_out, tile)
-        factor, opening = _factor(values, eps, C), tl.sigmoid(raw)
+        factor, opening = _factor(values, eps, C), sigmoid(raw)
         if C.silu:
             slope = opening + raw * opening * (1 - opening)
             opening *= raw
         else:
-            slope = opening * tl.sigmoid(-raw)
+            slope = opening * sigmoid(-raw)
         unit = values * factor
         _store(d_gate, tile, gradient * unit * scale * slope)
         d_scale += gradient * opening * unit

@@ -1,0 +1,115 @@
+"""A Gated DeltaNet layer of transformers, with the mixer between its own projections."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.conv.config import WIDTHS
+from fastweight.engines.mixer.operator import MIXER, runs_at_full_speed
+from fastweight.integrations import packing
+from fastweight.integrations.patch import Function
+from fastweight.integrations.transformers_packing import Call, layer_forward, marked
+from fastweight.ops.mixer import MixerState, Options, checked_mixer
+from fastweight.runtime import unstable
+from fastweight.runtime.plan import planned
+from fastweight.runtime.sharding import has_shards
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+_RESETTING = 1e30  # a raw gate that leaves nothing of the state, at any rate of decay
+
+
+@planned
+def _mix(tokens: Any, weights: Any, options: Any, want_final_state: bool, *others: Any) -> Any:
+    p = checked_mixer(tokens, weights, Options(*options), *others)
+    return MIXER.forward(p, want_final_state)
+
+
+def _projections(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """qkv, z, a and b. Each module is called, so that adapters and hooks on it work."""
+    if hasattr(layer, "in_proj_qkvz"):
+        grouped = layer.in_proj_qkvz(x), layer.in_proj_ba(x)
+        q, k, v, z, b, a = layer.fix_query_key_value_ordering(*grouped)
+        return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), z, a, b
+    if hasattr(layer, "in_proj_qkv"):
+        qkv, z = layer.in_proj_qkv(x), layer.in_proj_z(x)
+        b, a = layer.in_proj_b(x), layer.in_proj_a(x)
+    else:
+        qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
+        b, a, z = layer.b_proj(x), layer.a_proj(x), layer.g_proj(x)
+    return qkv, z.unflatten(2, (-1, layer.head_v_dim)), a, b
+
+
+def _suits_mixer(layer: Any, norm: Any, x: Tensor) -> bool:
+    """The norm will not be called, so nothing may hang on it, and no weight may be offloaded."""
+    is_wrapped = "forward" in vars(norm) and not hasattr(norm, "_hf_hook")
+    weights = layer.conv1d.weight, norm.weight
+    return (
+        runs_at_full_speed(x)
+        and layer.activation in ("silu", "swish")
+        and norm.activation in _ACTIVATIONS
+        and layer.conv_kernel_size in WIDTHS
+        and not (is_wrapped or unstable.has_hooks(norm) or has_shards((x, *weights)))
+        and weights[0].device == weights[1].device == x.device
+    )
+
+
+def _cached_states(cache: Any, index: int, is_packed: bool) -> MixerState | None:
+    """None for a cache that needs the layer's own code, such as one that records drafts."""
+    if cache is None:
+        return None, None
+    own: Any = cache.layers[index] if index < len(getattr(cache, "layers", ())) else None
+    if not isinstance(getattr(own, "conv_states", None), dict) or own.record_past:
+        return None
+    if not own.has_previous_state[0]:
+        return None, None
+    if is_packed:
+        return None
+    inputs, state = own.conv_states[0][:, :, 1:], own.recurrent_states[0]
+    # The cache overwrites its own, which a backward pass needs.
+    return (inputs.clone(), state.clone()) if torch.is_grad_enabled() else (inputs, state)
+
+
+def _packing(call: Call, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """a, with the offsets of one row, or else with resets and the tokens' ages."""
+    if (offsets := call.get("cu_seq_lens_q")) is not None and x.shape[0] == 1:
+        return a, offsets.to(x.device), None
+    if (seq_idx := marked(call, x)) is None:
+        return a, None, None
+    starts = packing.starts_of(seq_idx)
+    wide = a.to(torch.promote_types(a.dtype, torch.float32))
+    return wide.masked_fill(starts[..., None], _RESETTING), None, packing.ages_of(starts)
+
+
+def mixer_forward(original: Function, norm_class: type, mask_padding: Function) -> Function:
+    """What the mixer cannot take goes to the layer's own code, with the patched functions."""
+    by_functions = layer_forward(original)
+
+    def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        call = dict(zip(("cache", "attention_mask"), arguments, strict=False)) | keywords
+        cache, is_olmo = call.get("cache", call.get("cache_params")), hasattr(self, "o_norm")
+        norm, out_proj = (self.o_norm, self.o_proj) if is_olmo else (self.norm, self.out_proj)
+        is_packed = call.get("seq_idx") is not None or call.get("cu_seq_lens_q") is not None
+        suits = type(norm) is norm_class and _suits_mixer(self, norm, hidden_states)
+        if not suits or (states := _cached_states(cache, self.layer_idx, is_packed)) is None:
+            return by_functions(self, hidden_states, *arguments, **keywords)
+
+        x = mask_padding(hidden_states, call.get("attention_mask"))
+        qkv, z, a, b = _projections(self, x)
+        a, offsets, ages = _packing(call, x, a)
+        conv = self.conv1d
+        weights = conv.weight.squeeze(1), conv.bias, self.A_log, self.dt_bias, norm.weight
+        options = self.head_k_dim, norm.variance_epsilon, _ACTIVATIONS[norm.activation]
+        y, _, state = _mix(
+            (qkv, z, a, b),
+            weights,
+            (*options, getattr(self, "allow_neg_eigval", False)),
+            cache is not None,
+            *(states, offsets, ages),
+        )
+        if cache is not None:
+            cache.update_conv_state(qkv.mT, self.layer_idx, conv_kernel_size=self.conv_kernel_size)
+            cache.update_recurrent_state(state, self.layer_idx)
+        return out_proj(y.flatten(2))
+
+    return forward
