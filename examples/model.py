@@ -1,141 +1,80 @@
 """A small byte-level language model, with a choice of linear-attention layers."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fastweight
+from fastweight.nn import GatedDeltaNet, GatedRMSNorm, ShortConvolution
 
 BYTES = 256
-CONVOLUTION = 4
 SLOTS = 32
 
-
-class Memory(NamedTuple):
-    """All that a layer remembers of the past."""
-
-    recent: Tensor  # [B, CONVOLUTION - 1, channels]: the convolution's last inputs
-    state: Any  # as the operator returns it
+State = tuple[Any, Any]  # all that a layer remembers: its convolution's state, and its rule's
 
 
-class Mixer(nn.Module):
-    """A projection, a short convolution, an operator, and a gated norm of its output."""
-
-    def __init__(self, width: int, heads: int, *controls: int) -> None:
-        """`controls` are the widths of the operator's other inputs."""
-        super().__init__()
-        self.heads, self.widths = heads, [3 * width, width, *controls]
-        self.project = nn.Linear(width, sum(self.widths), bias=False)
-        self.taps = nn.Parameter(torch.randn(CONVOLUTION, 3 * width) / CONVOLUTION)
-        self.norm = nn.RMSNorm(width // heads, eps=1e-6)
-        self.output = nn.Linear(width, width, bias=False)
-
-    def projections(self, x: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v before the convolution, the output's gate, and the controls."""
-        return self.project(x).split(self.widths, -1)
-
-    def split_heads(self, mixed: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v from the convolution's result."""
-        return F.silu(mixed).unflatten(-1, (3, self.heads, -1)).unbind(2)
-
-    def operate(self, qkv: tuple[Tensor, ...], controls: list[Tensor], **states: Any) -> Any:
-        raise NotImplementedError
-
-    def finish(self, o: Tensor, gate: Tensor) -> Tensor:
-        return self.output(self.norm(o.float()).flatten(2) * F.silu(gate))
-
-    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
-        batch, tokens, width = x.shape
-        qkv, gate, *controls = self.projections(x)
-        recent = memory.recent if memory else qkv.new_zeros(batch, CONVOLUTION - 1, 3 * width)
-        history = torch.cat([recent, qkv], dim=1)
-        mixed = history[:, :tokens] * self.taps[0]
-        for shift in range(1, CONVOLUTION):
-            mixed = mixed.addcmul(history[:, shift : shift + tokens], self.taps[shift])
-        o, state = self.operate(
-            *(self.split_heads(mixed), controls),
-            initial_state=memory.state if memory else None,
-            output_final_state=True,
-        )
-        return self.finish(o, gate), Memory(history[:, tokens:], state)
-
-
-class GatedDeltaNet(Mixer):
-    """The token mixer of Qwen3-Next, in small."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__(width, heads, heads, heads)
-        self.A_log = nn.Parameter(torch.linspace(-2.0, 1.0, heads))
-        self.dt_bias = nn.Parameter(torch.full((heads,), -2.0))
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The norms and gate activations are left to the kernels."""
-        return {
-            "use_qk_l2norm_in_kernel": True,
-            "use_gate_in_kernel": True,
-            "A_log": self.A_log,
-            "dt_bias": self.dt_bias,
-            "use_beta_sigmoid_in_kernel": True,
-        }
-
-    def operate(self, qkv: tuple[Tensor, ...], controls: list[Tensor], **states: Any) -> Any:
-        q, k, v, g, beta = *qkv, *controls
-        return fastweight.chunk_gated_delta_rule(q, k, v, g, beta, **states, **self.options)
-
-
-class DiagonalMixer(Mixer):
-    """Each of a head's `channels` has a decay of its own. They start from slow to fast.
+class DiagonalLayer(nn.Module):
+    """A layer built from the parts. Each of a head's `channels` decays at a rate of its own.
 
     The `fused_recurrent` operators serve training too: they take long sequences by chunks.
     """
 
-    def __init__(self, width: int, heads: int, channels: int) -> None:
-        super().__init__(width, heads, heads * channels)
+    def __init__(self, width: int, heads: int, channels: int | None = None) -> None:
+        super().__init__()
+        self.heads, channels = heads, channels or width // heads
+        self.widths = [3 * width, width, heads * channels]
+        self.project = nn.Linear(width, sum(self.widths), bias=False)
+        self.convolve = ShortConvolution(3 * width)
         self.rate = nn.Parameter(torch.linspace(-4.0, 1.0, channels).repeat(heads, 1))
+        self.norm = GatedRMSNorm(width // heads)
+        self.output = nn.Linear(width, width, bias=False)
 
-    def log_decay(self, controls: list[Tensor]) -> Tensor:
-        return -F.softplus(controls[0].unflatten(-1, self.rate.shape) + self.rate)
+    def rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, **options: Any) -> Any:
+        return fastweight.fused_recurrent_gla(q, k, v, g, **options)
+
+    def forward(self, x: Tensor, initial_state: State | None, **batch: Any) -> tuple[Tensor, State]:
+        conv_state, state = initial_state or (None, None)
+        qkv, gate, raw = self.project(x).split(self.widths, -1)
+        qkv, conv_state = self.convolve(qkv, initial_state=conv_state, **batch)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        g = -F.softplus(raw.unflatten(-1, self.rate.shape) + self.rate)
+        o, state = self.rule(q, k, v, g, initial_state=state, **batch)
+        return self.output(self.norm(o, gate.view_as(o)).flatten(2)), (conv_state, state)
 
 
-class GLA(DiagonalMixer):
+class RWKV6(DiagonalLayer):
     def __init__(self, width: int, heads: int) -> None:
-        super().__init__(width, heads, width // heads)
-
-    def operate(self, qkv: tuple[Tensor, ...], controls: list[Tensor], **states: Any) -> Any:
-        q, k, v = qkv
-        return fastweight.fused_recurrent_gla(q, k, v, self.log_decay(controls), **states)
-
-
-class RWKV6(DiagonalMixer):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__(width, heads, width // heads)
+        super().__init__(width, heads)
         self.bonus = nn.Parameter(torch.ones_like(self.rate))
 
-    def operate(self, qkv: tuple[Tensor, ...], controls: list[Tensor], **states: Any) -> Any:
-        r, k, v, w = *qkv, self.log_decay(controls)
-        return fastweight.fused_recurrent_rwkv6(r, k, v, w, self.bonus, **states)
+    def rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, **options: Any) -> Any:
+        return fastweight.fused_recurrent_rwkv6(q, k, v, g, self.bonus, **options)
 
 
-class GSA(DiagonalMixer):
+class GSA(DiagonalLayer):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__(width, heads, SLOTS)
 
-    def operate(self, qkv: tuple[Tensor, ...], controls: list[Tensor], **states: Any) -> Any:
-        q, k, v, g = *qkv, self.log_decay(controls)
-        return fastweight.fused_recurrent_gsa(q, k, v, -g.expm1(), g, scale=1, **states)
+    def rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, **options: Any) -> Any:
+        return fastweight.fused_recurrent_gsa(q, k, v, -g.expm1(), g, scale=1, **options)
 
 
-MIXERS = {"gdn": GatedDeltaNet, "gla": GLA, "rwkv6": RWKV6, "gsa": GSA}
+LAYERS: dict[str, Callable[[int, int], nn.Module]] = {
+    "gdn": lambda width, heads: GatedDeltaNet(width, heads, heads, width // heads, width // heads),
+    "gla": DiagonalLayer,
+    "rwkv6": RWKV6,
+    "gsa": GSA,
+}
 
 
 class Block(nn.Module):
-    def __init__(self, mixer: Mixer, width: int) -> None:
+    def __init__(self, layer: nn.Module, width: int) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(width, eps=1e-6)
-        self.mixer = mixer
+        self.layer = layer
         self.mlp = nn.Sequential(
             nn.RMSNorm(width, eps=1e-6),
             nn.Linear(width, 2 * width),
@@ -143,30 +82,25 @@ class Block(nn.Module):
             nn.Linear(2 * width, width),
         )
 
-    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
-        mixed, remembered = self.mixer(self.norm(x), memory)
-        x = x + mixed
-        return x + self.mlp(x), remembered
+    def forward(self, x: Tensor, **options: Any) -> tuple[Tensor, State]:
+        y, state = self.layer(self.norm(x), **options)
+        x = x + y
+        return x + self.mlp(x), state
 
 
 class LanguageModel(nn.Module):
-    def __init__(
-        self, width: int = 128, heads: int = 2, layers: int = 2, mixer: str = "gdn"
-    ) -> None:
+    def __init__(self, width: int = 128, heads: int = 2, depth: int = 2, kind: str = "gdn") -> None:
         super().__init__()
         self.embed = nn.Embedding(BYTES, width)
-        self.blocks = nn.ModuleList(
-            Block(MIXERS[mixer](width, heads), width) for _ in range(layers)
-        )
+        self.blocks = nn.ModuleList(Block(LAYERS[kind](width, heads), width) for _ in range(depth))
         self.head = nn.Sequential(nn.RMSNorm(width, eps=1e-6), nn.Linear(width, BYTES))
 
     def forward(
-        self, text: Tensor, past: list[Memory] | None = None
-    ) -> tuple[Tensor, list[Memory]]:
-        """The logits of each next byte, and what a later call needs in order to continue."""
-        with torch.autocast("cuda", torch.bfloat16, enabled=text.is_cuda):
-            x, memories = self.embed(text), []
-            for layer, block in enumerate(self.blocks):
-                x, memory = block(x, past[layer] if past else None)
-                memories.append(memory)
-            return self.head(x).float(), memories
+        self, text: Tensor, past: list[State] | None = None, **options: Any
+    ) -> tuple[Tensor, list[State]]:
+        """The logits of each next byte, and the states. `options` go to every layer."""
+        x, states = self.embed(text), []
+        for index, block in enumerate(self.blocks):
+            x, state = block(x, initial_state=past[index] if past else None, **options)
+            states.append(state)
+        return self.head(x).float(), states

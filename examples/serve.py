@@ -11,10 +11,11 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
-from model import CONVOLUTION, GatedDeltaNet, LanguageModel
+from model import LanguageModel
 from torch import Tensor
 from train_lm import (
     positive,
@@ -24,11 +25,16 @@ from train_lm import (
 )
 
 import fastweight
+from fastweight.nn import GatedDeltaNet
 
 PROMPTS = ["The ", "A class definition", "If ", "Exceptions are", "When a function", "for "]
 # Each draft token's parent. Token 0 is the last certain byte, and a second child is a second guess.
 TREE = [-1, 0, 0, 1, 1, 2, 3, 3, 4, 6, 9, 10]
 CONTEXT = 4  # bytes that a guess looks at
+# The norms and the gates' activations are left to the kernels.
+RAW: dict[str, Any] = dict.fromkeys(
+    ["use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"], True
+)
 
 
 def path_to(token: int, parents: list[int]) -> list[int]:
@@ -61,40 +67,34 @@ class Engine:
     def __init__(self, model: LanguageModel, slots: int, parents: list[int]) -> None:
         self.model, self.device = model, model.embed.weight.device
         self.blocks: list[Any] = list(model.blocks)
-        heads, width = self.blocks[0].mixer.heads, model.embed.embedding_dim
+        layer: GatedDeltaNet = self.blocks[0].layer
+        table, width = (len(self.blocks), slots), layer.conv1d.width
         with self.device:
-            self.states = torch.zeros(
-                len(self.blocks), slots, heads, width // heads, width // heads
-            )
-            self.recent = torch.zeros(len(self.blocks), slots, CONVOLUTION - 1, 3 * width)
+            self.states = torch.zeros(*table, layer.value_heads, layer.key_dim, layer.value_dim)
+            self.conv_states = torch.zeros(*table, layer.conv1d.channels, width - 1)
             self.slots = torch.full((slots,), -1)
             self.parents = torch.tensor([parents] * slots)
-            # What each token's convolution reads, of the recent inputs followed by the tree's.
-            before = range(-(CONVOLUTION - 1), 0)
-            paths = [[*before, *path_to(token, parents)] for token in range(len(parents))]
-            self.windows = torch.tensor([path[-CONVOLUTION:] for path in paths]) + CONVOLUTION - 1
+            # What each token's convolution reads, of its state followed by the tree's inputs.
+            paths = [[*range(1 - width, 0), *path_to(n, parents)] for n in range(len(parents))]
+            self.windows = torch.tensor([path[-width:] for path in paths]) + width - 1
 
     def prefill(self, prompts: list[bytes], slots: list[int]) -> list[int]:
         """Start the prompts in their slots, packed into one call. Returns each one's next byte."""
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
-        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        x = self.model.embed(torch.tensor([list(b"".join(prompts))], device=self.device))
-        for layer, block in enumerate(self.blocks):
-            mixer: GatedDeltaNet = block.mixer
-            qkv, gate, g, beta = mixer.projections(block.norm(x))
-            zeros = torch.zeros_like(self.recent[layer, 0])
-            histories = [torch.cat([zeros, own]) for own in qkv[0].split([*map(len, prompts)])]
-            windows = torch.cat([history.unfold(0, CONVOLUTION, 1) for history in histories])
-            q, k, v = mixer.split_heads((windows * mixer.taps.T).sum(-1)[None])
-            o, states = fastweight.chunk_gated_delta_rule(
-                q, k, v, g, beta, output_final_state=True, cu_seqlens=offsets, **mixer.options
-            )
-            assert states is not None
-            self.states[layer, slots] = states
-            self.recent[layer, slots] = torch.stack([h[1 - CONVOLUTION :] for h in histories])
-            x = x + mixer.finish(o, gate)
-            x = x + block.mlp(x)
-        return self.model.head(x[0, offsets[1:] - 1]).argmax(-1).tolist()
+        offsets = torch.tensor([0, *accumulate(map(len, prompts))], device=self.device)
+        text = torch.tensor([list(b"".join(prompts))], device=self.device)
+        logits, states = self.model(text, cu_seqlens=offsets, output_final_state=True)
+        for index, (conv_state, state) in enumerate(states):
+            self.conv_states[index, slots], self.states[index, slots] = conv_state, state
+        return logits[0, offsets[1:] - 1].argmax(-1).tolist()
+
+    def convolve(self, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's convolved q, k and v, and the inputs that each token's convolution read."""
+        layer: GatedDeltaNet = self.blocks[index].layer
+        inputs = torch.cat([self.conv_states[index].mT, layer.in_proj_qkv(x)], 1)
+        windows = inputs[:, self.windows]
+        paths = windows.flatten(0, 1)  # each is a sequence of its own
+        qkv, _ = layer.conv1d(paths[:, -1:], initial_state=paths[:, :-1].mT)
+        return qkv.view(*x.shape[:2], 3, layer.key_heads, layer.key_dim), windows
 
     def step(self, drafts: Tensor) -> Tensor:
         """Read `[slots, tokens]` drafts, and keep the longest path on which the model agrees.
@@ -102,22 +102,23 @@ class Engine:
         Returns the last token of that path, and then the model's byte after each token.
         """
         x, pending = self.model.embed(drafts), []
-        for layer, block in enumerate(self.blocks):
-            mixer: GatedDeltaNet = block.mixer
-            qkv, gate, g, beta = mixer.projections(block.norm(x))
-            windows = torch.cat([self.recent[layer], qkv], 1)[:, self.windows]
-            q, k, v = mixer.split_heads((windows * mixer.taps).sum(2))
-            pool = self.states[layer], self.slots
+        for index, block in enumerate(self.blocks):
+            layer, normed = block.layer, block.norm(x)
+            qkv, windows = self.convolve(index, normed)
+            q, k, v = qkv.unbind(2)
+            g, beta = layer.in_proj_a(normed), layer.in_proj_b(normed)
+            pool = self.states[index], self.slots
+            options = RAW | {"A_log": layer.A_log, "dt_bias": layer.dt_bias}
             if drafts.shape[1] == 1:
                 o = fastweight.fused_recurrent_gated_delta_rule_update(
-                    q, k, v, g, beta, None, *pool, **mixer.options
+                    q, k, v, g, beta, None, *pool, **options
                 )
             else:
                 o = fastweight.verify_gated_delta_rule(
-                    q, k, v, g, beta, *pool, self.parents, **mixer.options
+                    q, k, v, g, beta, *pool, self.parents, **options
                 )
-            pending.append((windows, (k, v, g, beta, *pool), mixer.options))
-            x = x + mixer.finish(o, gate)
+            pending.append((windows, (k, v, g, beta, *pool), options))
+            x = x + layer.out_proj(layer.norm(o, layer.in_proj_z(normed).view_as(o)).flatten(2))
             x = x + block.mlp(x)
 
         following = self.model.head(x).argmax(-1)
@@ -125,8 +126,8 @@ class Engine:
         for token in range(1, drafts.shape[1]):  # parents come first
             agrees = drafts[:, token] == following.gather(1, accepted[:, None])[:, 0]
             accepted = accepted.where(~agrees | (self.parents[:, token] != accepted), token)
-        for layer, (windows, tokens, options) in enumerate(pending):
-            self.recent[layer] = windows[self.slots.clamp(min=0), accepted, 1:]
+        for index, (windows, tokens, options) in enumerate(pending):
+            self.conv_states[index] = windows[self.slots.clamp(min=0), accepted, 1:].mT
             if drafts.shape[1] > 1:
                 fastweight.commit_gated_delta_rule(*tokens, accepted, self.parents, **options)
         return torch.cat([accepted[:, None], following], 1)
@@ -201,8 +202,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     text, model = python_documentation(), LanguageModel().to(flags.device)
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    train(model, data, argparse.Namespace(batch=16, context=128, **vars(flags)))
+    train(model, text, argparse.Namespace(batch=16, context=128, **vars(flags)))
 
     # In fp32, so that rounding does not tip a close choice between two bytes.
     answers = []

@@ -2,47 +2,65 @@
 
     python examples/train_lm.py [--model gdn|gla|rwkv6|gsa] [--text FILE] [--steps N]
 
-The default text is the documentation that ships with Python. Sampling feeds one byte at a time and
+The default text is the documentation that ships with Python. Each paragraph is a document, and a
+batch packs many into one row, where none sees another. Sampling feeds one byte at a time and
 carries each layer's state, so every byte costs the same however long the text grows.
 """
 
 import argparse
 import json
 import math
+import re
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
-from model import MIXERS, LanguageModel
+from model import LAYERS, LanguageModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import trange
 
 
-def bits_per_byte(model: LanguageModel, windows: Tensor) -> Tensor:
-    logits, _ = model(windows[:, :-1])
-    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()) / math.log(2)
+def bits_per_byte(model: LanguageModel, text: Tensor, following: Tensor, **options: Any) -> Tensor:
+    with torch.autocast("cuda", torch.bfloat16, enabled=text.is_cuda):
+        logits, _ = model(text, **options)
+    return F.cross_entropy(logits.flatten(0, 1), following.flatten()) / math.log(2)
 
 
-def train(model: LanguageModel, data: Tensor, flags: argparse.Namespace) -> list[dict[str, float]]:
-    """Train on the first nine tenths of `data`. Returns the losses at ten points on the way."""
-    cut, window = len(data) * 9 // 10, flags.context + 1
-    windows = data[:cut].unfold(0, window, 1)
-    held_out = data[cut:].unfold(0, window, window)
-    held_out = held_out[:: math.ceil(len(held_out) / 64)].to(flags.device).long()
+def packed_loss(model: LanguageModel, documents: list[bytes], device: str) -> Tensor:
+    text = torch.tensor([[byte for x in documents for byte in x[:-1]]], device=device)
+    following = torch.tensor([byte for x in documents for byte in x[1:]], device=device)
+    offsets = torch.tensor([0, *accumulate(len(x) - 1 for x in documents)], device=device)
+    return bits_per_byte(model, text, following, cu_seqlens=offsets)
+
+
+def documents_of(text: bytes, context: int) -> list[bytes]:
+    """Paragraphs, with the long ones cut. The last byte of a document is only predicted."""
+    paragraphs = re.split(rb"(?<=\n\n)|(?<=\n\r\n)", text)
+    return [x[n : n + context + 1] for x in paragraphs for n in range(0, len(x) - 1, context)]
+
+
+def train(model: LanguageModel, text: bytes, flags: argparse.Namespace) -> list[dict[str, float]]:
+    """Train on nine tenths of the documents. Returns the losses at ten points on the way."""
+    documents = documents_of(text, flags.context)
+    cut = len(documents) * 9 // 10
+    held_out = documents[cut :: math.ceil((len(documents) - cut) / 64)]
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     curve = []
     bar = trange(1, flags.steps + 1, desc="training", unit="step")
     for step in bar:
         optimizer.param_groups[0]["lr"] = 6e-3 * min(step / 20, 1.05 - step / flags.steps)
-        batch = windows[torch.randint(len(windows), (flags.batch,))]
-        loss = bits_per_byte(model, batch.to(flags.device).long())
+        batch = [documents[n] for n in torch.randint(cut, (flags.batch,)).tolist()]
+        loss = packed_loss(model, batch, flags.device)
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if step % math.ceil(flags.steps / 10) == 0 or step == flags.steps:
             with torch.no_grad():
-                losses = {"train": loss.item(), "held_out": bits_per_byte(model, held_out).item()}
+                held_out_loss = packed_loss(model, held_out, flags.device)
+            losses = {"train": loss.item(), "held_out": held_out_loss.item()}
             curve.append({"step": step, **losses})
             bar.set_postfix(losses)
     return curve
@@ -50,9 +68,11 @@ def train(model: LanguageModel, data: Tensor, flags: argparse.Namespace) -> list
 
 @torch.no_grad()
 def sample(model: LanguageModel, prompt: bytes, length: int, device: str) -> bytes:
-    text, fresh, memories = list(prompt), list(prompt), None
+    text, fresh, states = list(prompt), list(prompt), None
     for _ in range(length):
-        logits, memories = model(torch.tensor([fresh], device=device), memories)
+        logits, states = model(
+            torch.tensor([fresh], device=device), states, output_final_state=True
+        )
         fresh = torch.multinomial((logits[0, -1].cpu() / 0.7).softmax(-1), 1).tolist()
         text += fresh
     return bytes(text)
@@ -78,11 +98,13 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small linear-attention language model.")
-    parser.add_argument("--model", choices=MIXERS, default="gdn", help="gdn is Gated DeltaNet")
+    parser.add_argument("--model", choices=LAYERS, default="gdn", help="gdn is Gated DeltaNet")
     parser.add_argument("--text", type=Path, help="any file; it is read as bytes")
     parser.add_argument("--steps", type=positive, default=400)
-    parser.add_argument("--batch", type=positive, default=16)
-    parser.add_argument("--context", type=positive, default=128, help="bytes per training window")
+    parser.add_argument("--batch", type=positive, default=16, help="documents in each step")
+    parser.add_argument(
+        "--context", type=positive, default=128, help="bytes of the longest document"
+    )
     parser.add_argument("--prompt", default="The ")
     parser.add_argument("--sample", type=positive, default=400, help="bytes to generate")
     parser.add_argument("--seed", type=int, default=0)
@@ -101,10 +123,10 @@ def main() -> None:
         parser.error(f"--curve: expected a file in an existing folder, got {flags.curve}")
 
     torch.manual_seed(flags.seed)
-    model = LanguageModel(mixer=flags.model).to(flags.device)
+    model = LanguageModel(kind=flags.model).to(flags.device)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     print(f"{parameters:,} parameters, {len(text):,} bytes of text, on {flags.device}")
-    curve = train(model, torch.frombuffer(bytearray(text), dtype=torch.uint8), flags)
+    curve = train(model, text, flags)
     if flags.curve:
         flags.curve.write_text(json.dumps(curve), encoding="utf-8")
     print(f"held-out loss: {curve[-1]['held_out']:.3f} bits per byte (guessing costs 8)\n")

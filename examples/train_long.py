@@ -11,41 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from model import CONVOLUTION, MIXERS, GatedDeltaNet, LanguageModel, Memory
-from torch import Tensor
+from model import LanguageModel
 from train_lm import bits_per_byte, positive, python_documentation
-
-import fastweight
-
-
-def shifted(x: Tensor, step: int) -> Tensor:
-    """x of the rank `step` before this one, or zeros if there is none."""
-    everyone = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, x)
-    source = dist.get_rank() - step
-    return everyone[source] if 0 <= source < len(everyone) else torch.zeros_like(x)
-
-
-class FromRankBefore(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return shifted(x.contiguous(), 1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return shifted(gradient.contiguous(), -1)
-
-
-class SplitGatedDeltaNet(GatedDeltaNet):
-    """The operator brings the state across. The short convolution needs a few tokens as well."""
-
-    def operate(self, qkv: tuple[Tensor, ...], controls: list[Tensor], **states: Any) -> Any:
-        q, k, v, g, beta = *qkv, *controls
-        return fastweight.distributed.chunk_gated_delta_rule(q, k, v, g, beta, **self.options)
-
-    def forward(self, x: Tensor, memory: Memory | None) -> tuple[Tensor, Memory]:
-        before = FromRankBefore.apply(x[:, 1 - CONVOLUTION :])
-        return super().forward(x, Memory(self.projections(before)[0], None))
 
 
 def join() -> torch.device:
@@ -67,18 +34,18 @@ def main() -> None:
     text = torch.frombuffer(bytearray(python_documentation()), dtype=torch.uint8)
     ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
     share, left_over = divmod(flags.context, ranks)
-    if left_over or share < CONVOLUTION or flags.context >= len(text):
-        expected = f"a multiple of {ranks} from {ranks * CONVOLUTION} to {len(text) - 1}"
+    if left_over or flags.context >= len(text):
+        expected = f"a multiple of {ranks} below {len(text)}"
         parser.error(f"--context: expected {expected}, got {flags.context}")
 
     device = join()
     torch.manual_seed(0)  # so that all processes pick the same windows
-    MIXERS["split"] = SplitGatedDeltaNet
-    model: Any = torch.nn.parallel.DistributedDataParallel(LanguageModel(mixer="split").to(device))
+    model: Any = torch.nn.parallel.DistributedDataParallel(LanguageModel().to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, betas=(0.9, 0.95))
     for step in range(1, flags.steps + 1):
         start = int(torch.randint(len(text) - flags.context, ())) + rank * share
-        loss = bits_per_byte(model, text[None, start : start + share + 1].to(device).long())
+        own = text[None, start : start + share + 1].to(device).long()
+        loss = bits_per_byte(model, own[:, :-1], own[:, 1:], group=dist.group.WORLD)
         optimizer.zero_grad()
         torch.autograd.backward(loss)  # the wrapper averages the ranks' shares of each gradient
         optimizer.step()

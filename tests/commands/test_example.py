@@ -43,15 +43,29 @@ def test_the_kernels_track_the_pytorch_back_end(tmp_path, mixer):
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_carrying_the_memory_equals_one_pass(mixer):
     torch.manual_seed(0)
-    model = runpy.run_path(str(EXAMPLE.with_name("model.py")))["LanguageModel"](mixer=mixer)
+    model = runpy.run_path(str(EXAMPLE.with_name("model.py")))["LanguageModel"](kind=mixer)
     model.to(DEVICE)
     text = torch.randint(256, (2, 75), device=DEVICE)
     pieces, memories = [], None
     for piece in text.split([70, 1, 1, 3], dim=1):
-        logits, memories = model(piece, memories)
+        logits, memories = model(piece, memories, output_final_state=True)
         pieces.append(logits)
-    tolerance = 5e-2 if DEVICE.type == "cuda" else 1e-4  # bf16 autocast on a GPU
-    torch.testing.assert_close(torch.cat(pieces, 1), model(text)[0], atol=tolerance, rtol=0)
+    torch.testing.assert_close(torch.cat(pieces, 1), model(text)[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_packed_documents_do_not_see_each_other(mixer, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    example = runpy.run_path(str(EXAMPLE))
+    documents = example["documents_of"](b"one\n\ntwo, and more\r\n\r\nthree", 9)
+    assert documents == [b"one\n\n", b"two, and m", b"more\r\n\r\n", b"three"]
+    torch.manual_seed(0)
+    model = example["LanguageModel"](kind=mixer)
+    together, *alone = (
+        example["packed_loss"](model, some, "cpu").item() * sum(len(x) - 1 for x in some)
+        for some in [documents, *([x] for x in documents)]
+    )
+    assert together == pytest.approx(sum(alone), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from support import diagonal, helpers
 from support.helpers import DEVICE, ON_GPU, TOKENWISE, assert_within_bounds, with_spare_tokens
-from support.ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -26,13 +25,6 @@ pytestmark = pytest.mark.xdist_group("ranks")
 MODELS = "gated_delta_rule", "gla", "rwkv6", "gsa"
 each_model = pytest.mark.parametrize("model", MODELS)
 EXACT = "fp32" if ON_GPU else "fp64"  # the most exact that the device's kernels take
-
-
-@pytest.fixture(scope="module", params=[2, 4])
-def ranks(request, tmp_path_factory):
-    processes = Ranks(request.param, tmp_path_factory.mktemp("ranks"))
-    yield processes
-    processes.close()
 
 
 def make(model, lengths, dtype=EXACT, drop=(), spare=0, **fields):

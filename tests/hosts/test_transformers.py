@@ -20,24 +20,8 @@ from support.models import (
 
 import fastweight
 from fastweight.integrations import transformers as integration
-from fastweight.integrations import transformers_layer
 
 _CHUNKED, _RECURRENT = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The names of our operators, each time that a model calls one."""
-    seen = []
-    owners = dict.fromkeys([_CHUNKED, _RECURRENT], integration) | {"_mix": transformers_layer}
-    for name, owner in owners.items():
-
-        def spy(*arguments, name=name, original=getattr(owner, name), **keywords):  # noqa: B008
-            seen.append(name)
-            return original(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, spy)
-    return seen
 
 
 @each_model

@@ -14,7 +14,8 @@ KERNELS = {"prepare_chunks", "scan_forward", "scan_backward", "chunk_gradients",
 HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradients"}
 MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
 DIAGONAL_KERNELS = {"prepare_decays", "scan_maps", "scan_decays", "decay_gradients", "walk_decays"}
-EXPECTED = {"chunked": KERNELS, "diagonal": DIAGONAL_KERNELS}
+LAYER_KERNELS = {"convolve", "convolve_backward", "gated_norm", "gated_norm_backward"}
+EXPECTED = {"chunked": KERNELS, "diagonal": DIAGONAL_KERNELS, "layer": LAYER_KERNELS}
 DELTA = {"operator": "chunk_gated_delta_rule"}
 pytestmark = pytest.mark.slow
 
@@ -70,6 +71,7 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
         {"fused": True},
         {"key_dim": 20, "value_dim": 9, "value_heads": 1, "packed": False},
         {"operator": "fused_recurrent_rwkv6", "packed": False},
+        {"operator": "gated_delta_mixer", "key_dim": 20, "value_dim": 9, "packed": False},
     ],
     ids=str,
 )

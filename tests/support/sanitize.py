@@ -10,10 +10,12 @@ import sys
 
 import torch
 from support import diagonal
-from support.helpers import HAS_HOPPER, make, run, with_spare_tokens
+from support.helpers import DEVICE, HAS_HOPPER, make, run, with_spare_tokens
 from support.pools import assert_commit, assert_update, assert_verify, make_update
 
 from fastweight import use_backend
+from fastweight.runtime import backends
+from fastweight.testing.layer import MIXER, LayerCase
 
 # Ragged; long enough to be split in time; and many enough for the wide scan.
 RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
@@ -37,6 +39,8 @@ LAYERS = [
     ("rwkv6", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED, (0, 2)]),
     ("gla", {"dims": (200, 136), "dtype": "fp16", "state_v_first": True}, [RAGGED, (0, 2)]),
     ("gsa", {"dims": (100, 136), "slots": 48}, [RAGGED, LONG, (0, 2)]),
+    ("mixer", {}, [RAGGED, (1, 2, 129, 256, 0), (1, 1)]),
+    ("mixer", {"key_dim": 100, "value_dim": 48, "width": 2}, [RAGGED, (1, 2, 129, 256, 0)]),
 ]
 
 
@@ -58,7 +62,15 @@ def decay(model, lengths, layer):
     assert all(x.isfinite().all() for x in diagonal.run(arguments | {"reverse": False}).values())
 
 
+def mix(lengths, layer):
+    """It launches the convolution's and the norm's kernels."""
+    case = LayerCase(MIXER, lengths, 1, 2, **layer)
+    results = case.run(with_spare_tokens(case.arguments(DEVICE), 3))
+    assert all(x.isfinite().all() for x in results.values())
+
+
 if __name__ == "__main__":
+    backends.runs_unproven_kernels = True
     for index in map(int, sys.argv[1:] or range(len(LAYERS))):
         backend, layer, batches = LAYERS[index]
         if backend == "hopper" and not HAS_HOPPER:
@@ -66,6 +78,8 @@ if __name__ == "__main__":
         for lengths in batches:
             if backend == "serving":
                 serve(lengths, layer)
+            elif backend == "mixer":
+                mix(lengths, layer)
             elif backend in diagonal.MODELS:
                 decay(backend, lengths, layer)
             else:
