@@ -21,7 +21,7 @@ def inputs(*shape):
 def trained(layer, call=None, dtype=torch.float32):
     """The output of a packed batch, and all gradients."""
     x = inputs(1, 9, 24).to(dtype).requires_grad_()
-    y, _ = (call or layer)(x, cu_seqlens=offsets(0, 2, 8))
+    y, _ = (layer if call is None else call)(x, cu_seqlens=offsets(0, 2, 8))
     return y, *torch.autograd.grad(y, [x, *layer.parameters()], inputs(1, 9, 24).to(y.dtype))
 
 

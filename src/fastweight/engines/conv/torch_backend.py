@@ -105,9 +105,17 @@ def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
 
 
 def _backward(
-    p: Problem, d_out: Tensor, d_final: Tensor | None, idle: Tensor | None = None
+    p: Problem,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    idle: Tensor | None = None,
+    d_inner: Tensor | None = None,
 ) -> Gradients:
-    """It walks back in time, and carries the gradients of the inputs before a tile."""
+    """It walks back in time, and carries the gradients of the inputs before a tile.
+
+    `d_inner` has those of the final states within a stream, each `reach` rows late. They start an
+    input's sum as `d_final` does, so that a sequence rounds as it would alone.
+    """
     taps, dx = _taps(p), p.x.new_empty(p.x.shape)
     d_taps, d_bias = torch.zeros_like(taps), torch.zeros_like(taps[0])
     carried = taps.new_zeros(p.x.shape[0], p.reach, p.x.shape[2])
@@ -120,6 +128,8 @@ def _backward(
             if idle is not None:
                 gradient.masked_fill_(idle[rows, time], 0)
             d_window = pad(carried[rows], (0, 0, count, 0))
+            if d_inner is not None:
+                d_window[:, :count] = d_inner[rows, time]
             for n, tap in enumerate(taps):  # later tokens first, wherever a tile ends
                 d_window[:, n : n + count].addcmul_(_if_seen(p, gradient, rows, time, n), tap)
                 d_taps[n] += (gradient * inputs[n]).sum((0, 1))
@@ -135,9 +145,13 @@ def backward(p: Problem, d_out: Tensor | tuple[Tensor, ...], d_final: Tensor | N
         d = _backward(p, d_out, d_final)
     else:
         stream = Stream(p)
-        d = _backward(stream.problem, stream.spread(d_out), None, stream.idle_rows())
+        d_inner = None
         if d_final is not None:
-            d.x[0, stream.ends] += d_final.mT
+            length = stream.problem.x.shape[1]
+            late = d_final.new_zeros(1, length + p.reach, p.x.shape[2])
+            late[0, stream.ends + p.reach] = d_final.mT
+            d_inner, d_final = late, late[:, length:].mT
+        d = _backward(stream.problem, stream.spread(d_out), d_final, stream.idle_rows(), d_inner)
         d = d._replace(x=stream.gathered(d.x), initial_state=d.x[0, stream.starts].mT)
     pairs: Any = zip(p, d, strict=False)
     return Gradients._make(None if x is None else dx.to(x.dtype) for x, dx in pairs)
