@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fastweight
-from fastweight.nn import GatedDeltaNet, GatedRMSNorm, ShortConvolution
+from fastweight.nn import GatedDeltaNet, GatedRMSNorm, KimiDeltaAttention, ShortConvolution
 
 BYTES = 256
 SLOTS = 32
@@ -64,6 +64,9 @@ class GSA(DiagonalLayer):
 
 LAYERS: dict[str, Callable[[int, int], nn.Module]] = {
     "gdn": lambda width, heads: GatedDeltaNet(width, heads, heads, width // heads, width // heads),
+    "kda": lambda width, heads: KimiDeltaAttention(
+        width, heads, heads, width // heads, width // heads, gate_rank=32
+    ),
     "gla": DiagonalLayer,
     "rwkv6": RWKV6,
     "gsa": GSA,

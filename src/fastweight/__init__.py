@@ -8,6 +8,7 @@ from fastweight.integrations.fla import patch_fla
 from fastweight.integrations.transformers import patch_transformers
 from fastweight.ops.delta import (
     chunk_gated_delta_rule,
+    chunk_kda,
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "chunk_gla",
     "chunk_gsa",
+    "chunk_kda",
     "chunk_rwkv6",
     "commit_gated_delta_rule",
     "distributed",

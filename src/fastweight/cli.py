@@ -126,7 +126,8 @@ def _bench_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
 
     if (shape := _shape(flags)) is None:
         return [x for r in RECORDS.values() if flags.only in (None, r.family) for x in timed(r)]
-    record = records_of(flags.model or "gdn")[0]
+    own = records_of(flags.model or "gdn")
+    record = next((x for x in own if x.family == flags.only and timed(x)), own[0])
     if flags.only == "serving":
         _parser().error("--only: expected no shape flags with serving")
     if flags.only == "diagonal" and record.family != "diagonal":

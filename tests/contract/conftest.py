@@ -14,6 +14,7 @@ from fastweight.testing.records import RECORDS
 _SIZES = {
     "chunked": {},
     "diagonal": {"key_dim": 64, "value_dim": 64, "state_v_first": False},
+    "kda": {"key_dim": 64, "value_dim": 64},
     "layer": {"key_dim": 32, "value_dim": 16},
     "recurrent": {"key_dim": 32, "value_dim": 16},
     "serving": {"key_dim": 32, "value_dim": 16},
@@ -23,6 +24,7 @@ _FUSED = {"fused": True, "state_v_first": True}
 _VARIANTS = {
     "fused": ("chunk_gated_delta_rule", _FUSED, {}),
     "fused kda": ("fused_recurrent_kda", _FUSED, {}),
+    "bounded kda": ("chunk_kda", _FUSED | {"lower_bound": -5.0}, {}),
     "sigmoid norm": ("rms_norm_gated", {}, {"activation": "sigmoid", "weight": None}),
     "abc": ("chunk_gsa", {}, {"g": None, "checkpoint_level": 0}),
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.helpers import assert_identical, make, run
 
 from fastweight import cli
 
@@ -39,5 +40,18 @@ def test_a_flag_only_gains_choices(name):
 
 @pytest.mark.parametrize("name", RELEASED["operators"])
 def test_an_operator_keeps_the_schema_that_exported_programs_hold(name):
+    """It may gain arguments with defaults at its end."""
     schema = str(getattr(torch.ops.fastweight, name).default._schema)
-    assert re.sub(r"\(\w!\)", "(!)", schema) == f"fastweight::{name}{RELEASED['operators'][name]}"
+    required = re.sub(r"(, \S+ \w+=None)*\) ->", ") ->", re.sub(r"\(\w!\)", "(!)", schema))
+    assert required == f"fastweight::{name}{RELEASED['operators'][name]}"
+
+
+def test_a_call_in_a_program_that_was_exported_then():
+    arguments = make([5], dtype="fp32")
+
+    def released(q, k, v, g, beta, initial_state, cu_seqlens, **_):
+        tensors = q, k, v, g, beta, initial_state, None, None, cu_seqlens
+        options = None, False, None, False, None
+        return torch.ops.fastweight.gated_delta_rule(*tensors, *options, True, None)
+
+    assert_identical(run(arguments, released), run(arguments))

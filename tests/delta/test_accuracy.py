@@ -4,7 +4,14 @@ import os
 
 import pytest
 import torch
-from support.helpers import DEVICE, assert_accurate, assert_within_bounds, make, run
+from support.helpers import (
+    DEVICE,
+    assert_accurate,
+    assert_within_bounds,
+    make,
+    run,
+    with_spare_tokens,
+)
 
 import fastweight
 from fastweight.bench.contenders import CONTENDERS
@@ -58,6 +65,15 @@ def test_loss_on_one_result(backend, name):
 
 def test_negative_eigenvalues_without_dt_bias(backend):
     assert_accurate(make(fused=True) | {"allow_neg_eigval": True, "dt_bias": None})
+
+
+@pytest.mark.emulated
+def test_a_bounded_gate(backend):
+    arguments = make([0, 67, 3], fused=True, state_v_first=True, lower_bound=-5.0)
+    arguments["A_log"] += 3
+    arguments["dt_bias"] -= 3
+    arguments["g"][0, 5], arguments["g"][0, 9] = 1e4, -1e4
+    assert_accurate(with_spare_tokens(arguments, 2))
 
 
 @pytest.mark.parametrize("scale", [1, 0, -0.3])

@@ -22,7 +22,8 @@ from fastweight.distributed import chain, shard
 from fastweight.testing.accuracy import evaluate, evaluate_exactly, random_cotangents
 
 pytestmark = pytest.mark.xdist_group("ranks")
-MODELS = "gated_delta_rule", "gla", "rwkv6", "gsa"
+DELTA_RULES = "gated_delta_rule", "kda"
+MODELS = *DELTA_RULES, "gla", "rwkv6", "gsa"
 each_model = pytest.mark.parametrize("model", MODELS)
 EXACT = "fp32" if ON_GPU else "fp64"  # the most exact that the device's kernels take
 
@@ -30,8 +31,8 @@ EXACT = "fp32" if ON_GPU else "fp64"  # the most exact that the device's kernels
 def make(model, lengths, dtype=EXACT, drop=(), spare=0, **fields):
     """Gates are weak, so that all history counts, and differ by head."""
     small = None if ON_GPU else (12, 8)
-    if model == "gated_delta_rule":
-        fields = {"heads": (2, 4), "dims": small} | fields
+    if model in DELTA_RULES:
+        fields = {"heads": (2, 4), "dims": small, "channel_gate": model == "kda"} | fields
         arguments = helpers.make(lengths, dtype=dtype, **fields)
     else:
         fields = {"heads": 2, "dims": small or (64, 64), "slots": 5 if small else 64} | fields
@@ -39,7 +40,7 @@ def make(model, lengths, dtype=EXACT, drop=(), spare=0, **fields):
     if "A_log" not in arguments:
         gate = diagonal.gate_of(arguments).transpose(2, -1)
         gate *= torch.linspace(0.01, 0.1, gate.shape[-1], device=DEVICE)
-    if model == "gated_delta_rule":  # and so are the writes, which also erase
+    if model in DELTA_RULES:  # and so are the writes, which also erase
         arguments["beta"].sub_(2) if "A_log" in arguments else arguments["beta"].div_(4)
     arguments = with_spare_tokens(arguments, spare)
     return {name: x for name, x in arguments.items() if name not in drop}
@@ -87,7 +88,7 @@ def assert_whole(parts, model, *case, options=None, **fields):
             results[name] = torch.cat(pieces, 1) if name in TOKENWISE else sum(pieces)
     arguments = make(model, *case, **fields) | (options or {})
     arguments.pop("checkpoint_level", None)
-    loop = getattr(fastweight.reference, model)
+    loop = getattr(fastweight.reference, DELTA_RULES[0] if model == "kda" else model)
     exact = evaluate_exactly(arguments, random_cotangents(arguments), loop)
     assert_within_bounds(results, exact, arguments["v"].dtype)
 

@@ -1,5 +1,7 @@
 """`fastweight.nn` over 2 and 4 processes: cut in time, and under DDP and FSDP2."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,22 +10,23 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from fastweight import causal_conv1d
-from fastweight.nn import GatedDeltaNet
+from fastweight.nn import GatedDeltaNet, KimiDeltaAttention
 from fastweight.testing.inputs import Noise
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
-def build(width=4):
+def build(width=4, kda=False):
     torch.manual_seed(0)
-    layer = GatedDeltaNet(12, 1, 2, 8, 4, conv_width=width, conv_bias=True, dtype=torch.float64)
+    kind = functools.partial(KimiDeltaAttention, lower_bound=-0.2) if kda else GatedDeltaNet
+    layer = kind(12, 1, 2, 8, 4, conv_width=width, conv_bias=True, dtype=torch.float64)
     layer.A_log.data -= 4  # so that all history counts
     return layer.to(DEVICE)
 
 
-def run(counts, ends, states=True, width=4, wrap=None, across=True):
+def run(counts, ends, states=True, width=4, wrap=None, across=True, kda=False):
     """Outputs and gradients, of this rank's tokens or of all. Ranks share the states' loss."""
-    layer, noise = build(width), Noise(1, DEVICE)
+    layer, noise = build(width, kda), Noise(1, DEVICE)
     rows, number = (2, 2) if ends is None else (1, len(ends))
     shapes = [(rows, sum(counts), 12), (number, 24, width - 1), (number, 2, 8, 4)][: 1 + 2 * states]
     (x, *initial), (dy, *d_final) = ([noise(*shape).double() for shape in shapes] for _ in range(2))
@@ -54,6 +57,11 @@ def assert_whole(ranks, counts, ends, wrap=None, **options):
 @pytest.mark.parametrize("ends", [None, (1, 1, 6, 9, 10, 12), (5, 7)], ids=str)
 def test_equal_shares(ranks, ends, states):
     assert_whole(ranks, [12 // ranks.size] * ranks.size, ends, states=states)
+
+
+@pytest.mark.parametrize("ends", [None, (1, 1, 6, 9, 10, 12)], ids=str)
+def test_kda(ranks, ends):
+    assert_whole(ranks, [12 // ranks.size] * ranks.size, ends, kda=True)
 
 
 @pytest.mark.parametrize("width", [1, 4, 6])

@@ -17,6 +17,7 @@ def calls(monkeypatch):
     """The names of our operators, each time that a model calls one."""
     seen = []
     rules = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
+    rules += "chunk_kda", "fused_recurrent_kda"
     owners = dict.fromkeys(rules, integration) | {"_mix": transformers_layer}
     for name, owner in owners.items():
 

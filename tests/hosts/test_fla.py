@@ -91,7 +91,7 @@ def test_any_other_call_goes_to_fla(install):
 
 
 def test_any_layer_that_calls_one_of_our_operators(install):
-    kda = "def fused_recurrent_kda(q, k, v, g, beta, lower_bound=None): return 'theirs'"
+    kda = "def fused_recurrent_kda(q, k, v, g, beta, lower_bound=None, other=None): return 'theirs'"
     modules = install({"hgrn2": STAND_INS["gla"], "kda": kda, "mamba": "def scan(): ..."})
     q, k, v, _, beta = map(helpers.make([5], heads=(2, 2)).get, ["q", "k", "v", "g", "beta"])
     with fastweight.patch_fla() as patch:
@@ -100,7 +100,7 @@ def test_any_layer_that_calls_one_of_our_operators(install):
         tokens = q, k, v, -k.abs(), beta
         o, _ = modules[1].fused_recurrent_kda(*tokens)
         assert torch.equal(o, fastweight.fused_recurrent_kda(*tokens)[0])
-        assert modules[1].fused_recurrent_kda(*tokens, lower_bound=-5.0) == "theirs"
+        assert modules[1].fused_recurrent_kda(*tokens, other=1) == "theirs"
 
 
 def test_a_patched_function_compiles_though_theirs_does_not(install):

@@ -1,4 +1,4 @@
-"""fla's own Gated DeltaNet layer. Without a GPU, its kernels run in Triton's interpreter."""
+"""fla's own Gated DeltaNet and KDA layers. Without a GPU, their kernels are interpreted."""
 
 import sys
 
@@ -8,7 +8,7 @@ from support.helpers import DEVICE, ON_GPU, offsets
 
 import fastweight
 from fastweight.bench import layer_peers
-from fastweight.nn import GatedDeltaNet
+from fastweight.nn import GatedDeltaNet, KimiDeltaAttention
 from fastweight.testing.accuracy import relative_errors
 from fastweight.testing.layer import MIXER, LayerCase
 
@@ -21,8 +21,11 @@ each_layer = pytest.mark.parametrize(
         {"expand_v": 1},
         {"num_v_heads": 2, "conv_bias": True, "conv_size": 3, "allow_neg_eigval": True}
         | {"output_gate_activation": "sigmoid", "norm_eps": 1e-2},
+        {"kind": KimiDeltaAttention},
+        {"kind": KimiDeltaAttention, "num_v_heads": 2, "expand_v": 2, "conv_bias": True}
+        | {"allow_neg_eigval": True, "safe_gate": True, "lower_bound": -5.0},
     ],
-    ids=["plain", "every option"],
+    ids=["plain", "every option", "kda", "bounded kda"],
 )
 
 
@@ -43,7 +46,9 @@ def _untuned_and_interpretable(monkeypatch):
 
 def build(options):
     torch.manual_seed(0)
-    layer = layers.GatedDeltaNet(32, head_dim=16, num_heads=1, layer_idx=0, **options)
+    kind = getattr(layers, options.get("kind", GatedDeltaNet).__name__)
+    options = {name: x for name, x in options.items() if name != "kind"}
+    layer = kind(32, head_dim=16, num_heads=1, layer_idx=0, **options)
     for parameter in layer.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return layer.to(DEVICE)
@@ -69,11 +74,11 @@ def trained(layer):
 def test_from_layer(options):
     """Gradients are compared by putting them in the weights' place, and converting again."""
     theirs = build(options)
-    ours = GatedDeltaNet.from_layer(theirs)
+    ours = options.get("kind", GatedDeltaNet).from_layer(theirs)
     assert_agree(trained(ours), trained(theirs))
     for parameter in *ours.parameters(), *theirs.parameters():
         parameter.data = parameter.grad
-    assert_agree(ours.state_dict(), GatedDeltaNet.from_layer(theirs).state_dict())
+    assert_agree(ours.state_dict(), ours.from_layer(theirs).state_dict())
 
 
 @pytest.mark.parametrize("part", ["use_gate", "use_short_conv"])

@@ -28,6 +28,9 @@ from fastweight.testing.serving import exact_tree
 
 V_FIRST = {"state_v_first": True}
 PREFILL = {"dims": (128, 128), **V_FIRST}
+each_gate = pytest.mark.parametrize(
+    "gate", [FUSED, FUSED | {"lower_bound": -5.0}], ids=["softplus", "bounded"]
+)
 
 
 def named(a, *names):
@@ -38,7 +41,7 @@ def gated(a):
     """An update's arguments, with the raw gates as the servers pass them."""
     shared = named(a, "q", "k", "v", "A_log", "dt_bias", "cu_seqlens", "use_qk_l2norm_in_kernel")
     gates = {"a": a["g"].flatten(0, 1).flatten(1), "b": a["beta"].flatten(0, 1)}
-    return shared | gates | {"is_kda": a["g"].ndim == 4}
+    return shared | gates | named(a, "lower_bound") | {"is_kda": a["g"].ndim == 4}
 
 
 def for_sglang(a):
@@ -47,7 +50,7 @@ def for_sglang(a):
 
 
 def for_packed_decode(a):
-    return named(a, "A_log", "dt_bias", "use_qk_l2norm_in_kernel") | {
+    return named(a, "A_log", "dt_bias", "use_qk_l2norm_in_kernel", "lower_bound") | {
         "mixed_qkv": torch.cat([a[name].flatten(1) for name in "qkv"], 1),
         "a": a["g"][:, 0],
         "b": a["beta"][:, 0],
@@ -68,8 +71,9 @@ def assert_close(actual, exact):
 
 
 @pytest.mark.parametrize("channel_gate", [False, True])
-def test_sglang_update(portable_backend, channel_gate):
-    arguments = make_update([4, 3], [0, -1], [1, 0], True, channel_gate=channel_gate, **FUSED)
+@each_gate
+def test_sglang_update(portable_backend, channel_gate, gate):
+    arguments = make_update([4, 3], [0, -1], [1, 0], True, channel_gate=channel_gate, **gate)
     assert_update(
         arguments, lambda **a: sglang.fused_sigmoid_gating_delta_rule_update(**for_sglang(a))
     )
@@ -97,8 +101,9 @@ def test_sglang_recurrent(portable_backend):
 
 
 @pytest.mark.parametrize(("server", "real"), [(sglang, [0, 2]), (vllm, [2])])
-def test_packed_decode(portable_backend, server, real):
-    arguments = make_update([1] * 3, [0, -1, 3], packed=False, **FUSED)
+@each_gate
+def test_packed_decode(portable_backend, server, real, gate):
+    arguments = make_update([1] * 3, [0, -1, 3], packed=False, **gate)
     before, (exact, states) = arguments[POOL].clone(), exact_tree(arguments)
     given = for_packed_decode(arguments)
     out, pool = server.fused_recurrent_gated_delta_rule_packed_decode(**given)
@@ -155,8 +160,9 @@ def test_the_updates_compile(server):
         assert_unchanged(given, twin)
 
 
-def test_vllm_decode(portable_backend):
-    a = make_update([1, 1], [3, 1], **FUSED)
+@each_gate
+def test_vllm_decode(portable_backend, gate):
+    a = make_update([1, 1], [3, 1], **gate)
 
     def call(**a):
         places = {"initial_state": a[POOL], "ssm_state_indices": a[SLOTS]}

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.helpers import DEVICE, ROOT
 from support.models import (
+    KDA_MODELS,
     MODELS,
     assert_agree,
     build,
@@ -21,8 +22,6 @@ from support.models import (
 import fastweight
 from fastweight.integrations import transformers as integration
 
-_CHUNKED, _RECURRENT = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
-
 
 @each_model
 def test_logits_gradients_and_greedy_text(kind, calls, level):
@@ -34,12 +33,20 @@ def test_logits_gradients_and_greedy_text(kind, calls, level):
         return output.logits, gradients, generated
 
     before = build(kind)
-    expected, layers = results(before), before.config.layer_types.count("linear_attention")
+    expected, layers = (
+        results(before),
+        before.config.get_text_config().layer_types.count("linear_attention"),
+    )
+    rule = "kda" if kind in KDA_MODELS else "gated_delta_rule"
     with fastweight.patch_transformers():
         for model in before, build(kind):
             calls.clear()
             torch.testing.assert_close(results(model), expected, atol=1e-3, rtol=1e-3)
-            counts = {"_mix": 7} if level == "layer" else {_CHUNKED: 2, _RECURRENT: 5}
+            counts = (
+                {"_mix": 7}
+                if level == "layer"
+                else {f"chunk_{rule}": 2, f"fused_recurrent_{rule}": 5}
+            )
             assert Counter(calls) == {name: count * layers for name, count in counts.items()}
     calls.clear()
     torch.testing.assert_close(results(before), expected)
@@ -47,8 +54,9 @@ def test_logits_gradients_and_greedy_text(kind, calls, level):
 
 
 @pytest.mark.parametrize("lengths", [(25, 15), (25, 1, 14)], ids=str)
-def test_training_in_segments_through_one_cache(lengths, level):
-    model, tokens = build(), text(2, 40)
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "kimi_linear"])
+def test_training_in_segments_through_one_cache(kind, lengths, level):
+    model, tokens = build(kind), text(2, 40)
     expected = gradients_of(model, model(tokens, use_cache=False).logits)
     with fastweight.patch_transformers():
         cache = transformers.DynamicCache(config=model.config)
@@ -79,7 +87,7 @@ def test_the_patch_lists_what_it_replaced():
         assert fastweight.patch_transformers().replaced == []
     prefix = "transformers.models.qwen3_5.modeling_qwen3_5."
     assert {name.removeprefix(prefix) for name in names if name.startswith(prefix)} == {
-        *(integration._CHUNKED, integration._RECURRENT, "causal_conv1d_fn"),
+        *(integration._CHUNKED[0], integration._RECURRENT[0], "causal_conv1d_fn"),
         *("Qwen3_5GatedDeltaNet.forward", "Qwen3_5TextModel.forward"),
     }
     assert all(name in shown for name in names)
@@ -150,7 +158,7 @@ def test_a_later_model_is_found_by_symbol_and_keeps_its_earlier_states(monkeypat
 
 
 def test_nothing_to_patch(monkeypatch):
-    monkeypatch.setattr(integration, "_CHUNKED", "no_such_function")
+    monkeypatch.setattr(integration, "_CHUNKED", ("no_such_function",))
     with pytest.raises(RuntimeError, match="nothing to patch: no model in this transformers"):
         fastweight.patch_transformers()
     monkeypatch.setattr(integration.importlib.util, "find_spec", lambda name: None)

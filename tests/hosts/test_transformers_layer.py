@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.helpers import DEVICE
 from support.models import (
+    KDA_MODELS,
     assert_agree,
     build,
     each_model,
@@ -15,11 +16,13 @@ from support.models import (
 
 import fastweight
 from fastweight.integrations import transformers_known
-from fastweight.nn import GatedDeltaNet
+from fastweight.nn import GatedDeltaNet, KimiDeltaAttention
+
+LAYERS = "GatedDeltaNet", "DeltaAttention", "LinearAttention"
 
 
 def first_layer(model):
-    return next(x for x in model.modules() if type(x).__name__.endswith("GatedDeltaNet"))
+    return next(x for x in model.modules() if type(x).__name__.endswith(LAYERS))
 
 
 def assert_unchanged(results, calls, expected_calls):
@@ -35,7 +38,7 @@ def test_from_layer(kind):
     theirs = first_layer(build(kind))
     for parameter in theirs.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    ours = GatedDeltaNet.from_layer(theirs)
+    ours = (KimiDeltaAttention if kind in KDA_MODELS else GatedDeltaNet).from_layer(theirs)
     x, dy = torch.randn(2, 2, 70, 32, device=DEVICE)
     results = []
     for layer, call in (ours, lambda x: ours(x)[0]), (theirs, theirs):
@@ -45,7 +48,7 @@ def test_from_layer(kind):
             parameter.data = parameter.grad
         results.append([y, leaf.grad])
     assert_agree(results[0], results[1])
-    assert_agree([*ours.parameters()], [*GatedDeltaNet.from_layer(theirs).parameters()])
+    assert_agree([*ours.parameters()], [*ours.from_layer(theirs).parameters()])
 
 
 def test_from_layer_copies_and_keeps_each_dtype():

@@ -1,5 +1,7 @@
 """Packed batches in patched models give each sample's own logits and gradients."""
 
+import inspect
+
 import pytest
 import torch
 from support.helpers import DEVICE, offsets
@@ -39,13 +41,25 @@ def block_mask(*rows):
 
 
 def follows_positions(model):
-    """The attention of Qwen4 goes by offsets alone."""
-    return "indexed_attention" not in model.config.layer_types
+    """The attention of Qwen4 and GLM goes by offsets alone."""
+    return "create_causal_mask" in vars(inspect.getmodule(model))
+
+
+def can_pack(model):
+    """That of GLM did not even do so at first."""
+    return follows_positions(model) or "create_compression_mask" in vars(inspect.getmodule(model))
 
 
 def assert_apart(model, rows, spare=0, run=None, **call):
     real = sum(rows[0])
     tokens = text(len(rows), real + spare)
+    if not can_pack(model):
+        with (
+            fastweight.patch_transformers(),
+            pytest.raises(ValueError, match="one sample to a row"),
+        ):
+            model(tokens, **call)
+        return
     pieces = [row[None, :real].split(sizes, 1) for row, sizes in zip(tokens, rows, strict=True)]
     alone = [torch.cat([model(x, use_cache=False).logits for x in row], 1) for row in pieces]
     expected = gradients_of(model, torch.cat(alone))
@@ -120,6 +134,12 @@ CALLS = {
 def test_every_way_to_say_it(way, level):
     rows, call = CALLS[way]
     assert_apart(build(), rows, **call)
+
+
+@pytest.mark.parametrize("way", ["seq_idx", "offsets within rows", "a mask"])
+def test_kda_is_reset_between_samples(way, level):
+    rows, call = CALLS[way]
+    assert_apart(build("kimi_linear"), rows, **call)
 
 
 @pytest.mark.parametrize("way", ["four planes of positions", "seq_idx"])

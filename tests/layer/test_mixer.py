@@ -41,6 +41,15 @@ def test_options(portable_backend, options):
     assert_accurate(case_of(MIXER, (0, 5, 2)), **OPTIONS[options])
 
 
+@pytest.mark.parametrize("lengths", [(0, 5, 2), (1, 1), (3, 67)], ids=str)
+@pytest.mark.parametrize("bound", [None, -5.0])
+def test_a_gate_per_channel(portable_backend, lengths, bound):
+    case = case_of(MIXER, lengths, channel_gate=True)
+    arguments = with_spare_tokens(case.arguments(DEVICE), 2)
+    del arguments["key_dim"]  # which is the last size of a
+    assert_accurate(case, arguments, lower_bound=bound, activation="sigmoid")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "dims"),
@@ -92,7 +101,9 @@ def test_samples_that_are_marked_in_place_of_offsets(portable_backend):
     seq_idx = torch.arange(4).repeat_interleave(torch.tensor(lengths))[None].to(DEVICE)
 
     def by_marks(qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, key_dim, **_):
-        a, _, ages = transformers_layer._packing({"seq_idx": seq_idx}, qkv, a)
+        a, _, ages = transformers_layer._packing(
+            {"seq_idx": seq_idx}, qkv, a, transformers_layer._RESETTING
+        )
         weights = conv_weight, None, A_log, dt_bias, norm_weight
         return transformers_layer._mix(
             (qkv, z, a, b), weights, (key_dim,), False, None, None, ages
@@ -143,7 +154,9 @@ BAD = [
     ("key_dim: expected a positive integer, got 32.0", {"key_dim": 32.0}),
     ("initial_state: expected a pair", {"initial_state": torch.ones(2, 2, device=DEVICE)}),
     (r"initial_state\[1\]: expected shape \[N=4, Hv=2, V=16, K=32\]", {"state_v_first": True}),
-    (r"a: expected shape \[B=1, T=8, Hv=2\]", {"a": torch.ones(1, 8, 2, 32, device=DEVICE)}),
+    (r"a: expected shape \[B=1, T=8, Hv=2\]", {"a": torch.ones(1, 8, 3, device=DEVICE)}),
+    (r"a: expected shape \[B=1, T=8, Hv=2, K=32\]", {"a": torch.ones(1, 8, 2, 9, device=DEVICE)}),
+    (r"dt_bias: expected shape \[Hv \* K=64\]", {"a": torch.ones(1, 8, 2, 32, device=DEVICE)}),
     ("lower_bound: expected a negative number", {"lower_bound": 5.0}),
     ("activation: expected 'silu' or 'sigmoid'", {"activation": "swish"}),
     ("A_log: expected a tensor", {"A_log": None}),

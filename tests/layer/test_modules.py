@@ -5,13 +5,15 @@ import torch
 from support.helpers import DEVICE, offsets
 from torch.utils.checkpoint import checkpoint
 
-from fastweight.nn import GatedDeltaNet, GatedRMSNorm, ShortConvolution
+from fastweight.nn import GatedDeltaNet, GatedRMSNorm, KimiDeltaAttention, ShortConvolution
 from fastweight.reference import layer as reference
 
+each_kind = pytest.mark.parametrize("kind", [GatedDeltaNet, KimiDeltaAttention])
 
-def build(**options):
+
+def build(kind=GatedDeltaNet, **options):
     torch.manual_seed(0)
-    return GatedDeltaNet(24, 1, 2, 32, 16, **{"device": DEVICE} | options)
+    return kind(24, 1, 2, 32, 16, **{"device": DEVICE} | options)
 
 
 def inputs(*shape):
@@ -35,14 +37,40 @@ def test_the_names_and_shapes_that_checkpoints_hold():
     }
 
 
-def test_the_layer_is_its_projections_around_the_token_loop():
-    options = {"allow_neg_eigval": True, "activation": "sigmoid", "eps": 1e-3}
-    layer = build(conv_width=3, conv_bias=True, dtype=torch.float64, **options)
+def test_those_of_kda():
+    def own(**options):
+        weights = build(KimiDeltaAttention, gate_bias=True, **options).state_dict().items()
+        shared = {(name, x.shape) for name, x in build().state_dict().items()}
+        return {name: [*x.shape] for name, x in weights if (name, x.shape) not in shared}
+
+    assert own(gate_rank=None) == {
+        "in_proj_a.weight": [64, 24],
+        "in_proj_z.bias": [32],
+        "dt_bias": [64],
+    }
+    assert own(gate_rank=5) == {
+        **{"in_proj_a.down.weight": [5, 24], "in_proj_a.up.weight": [64, 5], "dt_bias": [64]},
+        **{"in_proj_z.down.weight": [5, 24], "in_proj_z.up.weight": [32, 5]},
+        "in_proj_z.up.bias": [32],
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "gates", "options"),
+    [(GatedDeltaNet, (2,), {}), (KimiDeltaAttention, (2, 32), {"lower_bound": -3.0})],
+)
+def test_the_layer_is_its_projections_around_the_token_loop(kind, gates, options):
+    options = options | {"allow_neg_eigval": True, "activation": "sigmoid", "eps": 1e-3}
+    layer = build(kind, conv_width=3, conv_bias=True, dtype=torch.float64, **options)
 
     def by_loop(x, cu_seqlens):
         y, state = reference.gated_delta_mixer(
             *(layer.in_proj_qkv(x), layer.in_proj_z(x).unflatten(2, (2, 16))),
-            *(layer.in_proj_a(x), layer.in_proj_b(x), layer.conv1d.weight[:, 0]),
+            *(
+                layer.in_proj_a(x).unflatten(2, gates),
+                layer.in_proj_b(x),
+                layer.conv1d.weight[:, 0],
+            ),
             *(layer.A_log, layer.dt_bias, layer.norm.weight),
             **{"conv_bias": layer.conv1d.bias, "key_dim": 32, "cu_seqlens": cu_seqlens, **options},
         )
@@ -79,19 +107,27 @@ def test_the_meta_device_and_the_initialisation():
     assert 0.00099 < steps.min() < 0.0012 < 0.08 < steps.max() < 0.101
 
 
-def test_autocast():
-    layer = build()
+def test_the_initialisation_of_kda():
+    rates = KimiDeltaAttention(8, 400, 400, 2, 2).A_log.exp()
+    assert 1 <= rates.min() < 2 < 15 < rates.max() <= 16
+    assert not build(KimiDeltaAttention, lower_bound=-5.0).A_log.any()
+
+
+@each_kind
+def test_autocast(kind):
+    layer = build(kind)
     expected = trained(layer)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         results = trained(layer)
-    assert [x.dtype for x in results] == [torch.bfloat16] + [torch.float32] * 10
+    assert [x.dtype for x in results] == [torch.bfloat16] + [torch.float32] * (len(results) - 1)
     assert all(torch.dist(a, b) < 0.1 * b.norm() for a, b in zip(results, expected, strict=True))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compile_fullgraph(dynamic):
-    layer = build()
+@each_kind
+def test_compile_fullgraph(kind, dynamic):
+    layer = build(kind)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     torch.testing.assert_close(trained(layer, compiled), trained(layer))
@@ -114,6 +150,9 @@ BAD = {
         inputs(1, 9, 24), lengths=[9]
     ),
     "module: expected a Gated DeltaNet layer": lambda: GatedDeltaNet.from_layer(GatedRMSNorm(4)),
+    "module: expected a KDA layer": lambda: KimiDeltaAttention.from_layer(build()),
+    "gate_rank: expected a positive integer": lambda: build(KimiDeltaAttention, gate_rank=0),
+    "lower_bound: expected a negative": lambda: build(KimiDeltaAttention, lower_bound=5.0),
 }
 
 

@@ -58,4 +58,4 @@ assert check([record.case.but(lengths=(3, 2)) for record in RECORDS.values()], t
 x = torch.ones(4)
 assert unstable.share_memory(x, x[2:]) and not unstable.share_memory(x, x + 1)
 """
-    assert "All 15 agree" in python("-c", script).stdout
+    assert "All 16 agree" in python("-c", script).stdout

@@ -52,6 +52,8 @@ def assert_accurate(arguments, gradients=True, slack=1):
         {"dtype": "fp32", "dims": (32, 32), **FUSED},
         {"dtype": "fp16", "channel_beta": True, "heads": (2, 2)},
         {"dtype": "fp32", "channel_gate": True},
+        {"lower_bound": -5.0, **FUSED},
+        {"channel_gate": True, "lower_bound": -5.0, **FUSED},
         {"channel_gate": True, "channel_beta": True, **FUSED},
         {"dtype": "fp32", "channel_gate": True, "channel_beta": True, "dims": (20, 9), **FUSED},
     ],

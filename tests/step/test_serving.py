@@ -25,6 +25,7 @@ from fastweight import verify_gated_delta_rule as verify
 LAYERS = [
     {},
     FUSED,
+    {"channel_gate": True, "lower_bound": -5.0, **FUSED},
     {"dtype": "fp32", "channel_gate": True, "channel_beta": True, "dims": (20, 9), **FUSED},
     {"dtype": "fp16", "pool_dtype": torch.bfloat16, "heads": (2, 2), "state_v_first": True},
     {"dtype": "fp32", "pool_dtype": torch.bfloat16, "fused": True},

@@ -69,10 +69,12 @@ def assert_within_bounds(results, exact, dtype, slack=1):
     assert not beyond, errors
 
 
-def assert_accurate(arguments, cotangents=None, slack=1, reference_device="cpu"):
+def assert_accurate(
+    arguments, cotangents=None, slack=1, reference_device="cpu", operator=chunk_gated_delta_rule
+):
     """Hold outputs and gradients to the token loop, and return them."""
     cotangents = cotangents or random_cotangents(arguments)
-    results = evaluate(chunk_gated_delta_rule, arguments, cotangents)
+    results = evaluate(operator, arguments, cotangents)
     exact = evaluate_exactly(arguments, cotangents, device=reference_device)
     assert_within_bounds(results, exact, arguments["v"].dtype, slack)
     return results

@@ -1,4 +1,4 @@
-"""Small, randomly initialised models of transformers: one of each that has a gated delta rule."""
+"""Small, randomly initialised models of transformers: one of each that has a delta rule."""
 
 import functools
 import inspect
@@ -33,6 +33,15 @@ _SLIDING = {
     "layer_types": ["linear_attention", "sliding_attention", "full_attention"],
     "sliding_window": 9,
 }
+_KDA = {
+    **{"linear_num_heads": 2, "linear_head_dim": 16, "kv_lora_rank": 8, "q_lora_rank": 8},
+    **{"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16, "bos_token_id": None},
+    **{"mlp_layer_types": ["dense"] * 3, "first_k_dense_replace": 3},
+}
+_GLM = {
+    **{"qk_rope_head_dim": 0, "qk_nope_head_dim": 16, "hc_mult": 2},
+    **{"index_n_heads": 2, "index_head_dim": 16, "index_topk": 128},
+}
 _MODELS = {
     "qwen3_next": _EXPERTS,
     "qwen3_5_text": {},
@@ -42,7 +51,12 @@ _MODELS = {
     "qwen4_text": _INDEXED,
     "qwen4_moe_text": _INDEXED | _EXPERTS,
     "qwen4_exp_text": _INDEXED | _EXPERTS,
+    "kimi_linear": _KDA,
+    "glm5_next_text": _KDA | _GLM,
+    "bailing_hybrid": _KDA,
 }
+_BOUNDED = "glm5_next_text", "bailing_hybrid"
+KDA_MODELS = "kimi_linear", *_BOUNDED
 MODELS = [kind for kind in _MODELS if kind in transformers.CONFIG_MAPPING]
 each_model = pytest.mark.parametrize("kind", MODELS)
 
@@ -50,10 +64,16 @@ each_model = pytest.mark.parametrize("kind", MODELS)
 def build(kind="qwen3_5_text", **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_SIZES | _MODELS[kind])
-    model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    auto = transformers.AutoModelForCausalLM
+    if kind == "glm5_next_text":  # it has no head of its own
+        vision = {"depth": 0, "hidden_size": 8, "num_heads": 1, "out_hidden_size": 32}
+        vision |= {"projection_intermediate_size": 8, "patch_size": 2, "initializer_range": 0.2}
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=vision)
+        auto = transformers.AutoModelForImageTextToText
+    model = auto.from_config(config, **options)
     for name, x in model.named_parameters():
         if name.endswith("A_log"):  # weak decay, so that a leak would show
-            x.data.uniform_(-4, -1)
+            x.data.uniform_(*(-1, 0) if kind in _BOUNDED else (-4, -1))
     return model.to(DEVICE).eval()
 
 
@@ -62,7 +82,7 @@ def unpatched_is_pytorch(monkeypatch):
     """Where fla is installed, the models would call it, even on a CPU."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for module in _modules():
-        for name in integration._CHUNKED, integration._RECURRENT:
+        for name in vars(module).keys() & {*integration._CHUNKED, *integration._RECURRENT}:
             monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, cat
 
 from fastweight.bench import layer_peers
-from fastweight.testing.accuracy import Operator
+from fastweight.testing.accuracy import Operator, Results
 from fastweight.testing.inputs import Arguments
 from fastweight.testing.layer import LayerCase
 from fastweight.testing.serving import DECODE, SNAPSHOTS, TASKS, VERIFY, serve
@@ -95,6 +95,7 @@ class Contender(NamedTuple):
     forms: tuple[str, ...] = ("chunk_gated_delta_rule",)  # or else these, with plain gates
     server: Server | None = None
     tasks: tuple[str, ...] = ()  # those that its server does
+    restore: Callable[[Results], Results] = dict  # undoes `convert` on the gradients
 
 
 def _fla(case: Any) -> Operator:
@@ -125,18 +126,44 @@ def _flashinfer(_: Any) -> Operator:
     return operator
 
 
+def _unbatched(arguments: Arguments) -> Arguments:
+    """With no batch axis, and states value-first."""
+    tokens = {name: arguments[name][0] for name in ("q", "k", "v", "g", "beta")}
+    return arguments | tokens | {"initial_state": arguments["initial_state"].mT.contiguous()}
+
+
+def _batched(results: Results) -> Results:
+    gradients = {name: x for name, x in results.items() if name.startswith("d")}
+    return results | {n: x.mT if n.endswith("state") else x[None] for n, x in gradients.items()}
+
+
 def _flashinfer_arguments(arguments: Arguments) -> Arguments:
-    """It has no batch axis, takes the decay rather than its log, and holds states value-first."""
-    converted = arguments | {name: arguments[name][0] for name in ("q", "k", "v", "g", "beta")}
-    state = arguments["initial_state"].mT.contiguous()
-    return converted | {"g": converted["g"].exp(), "initial_state": state}
+    """It takes the decay rather than its log."""
+    return _unbatched(arguments | {"g": arguments["g"].exp()})
 
 
-def _fallback(form: str) -> Operator:
+def _cudnn_arguments(arguments: Arguments) -> Arguments:
+    return _unbatched(arguments | {"cu_seqlens": arguments["cu_seqlens"].int()})
+
+
+def _cudnn(_: Any) -> Operator:
+    from cudnn.linear_attention import kimi_delta_attention
+
+    def operator(**arguments: Any) -> tuple[Tensor, Tensor]:
+        o, state = kimi_delta_attention(**arguments, plan_name="kda_hopper_cuda")
+        return o[None], state.mT
+
+    return operator
+
+
+def _fallback(form: str, model: str = "gdn") -> Operator:
     """The PyTorch function of transformers. Its decorator would hand the call to fla."""
-    from transformers.models.qwen3_next import modeling_qwen3_next
-
-    return inspect.unwrap(getattr(modeling_qwen3_next, f"torch_{form}_gated_delta_rule"))
+    folder, name = {
+        "gdn": ("qwen3_next", f"torch_{form}_gated_delta_rule"),
+        "kda": ("kimi_linear", f"{form}_kimi_delta_attention"),
+    }[model]
+    module = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
+    return inspect.unwrap(getattr(module, name))
 
 
 def _serve_transformers(task: str, arguments: Arguments) -> SlotCall:
@@ -154,7 +181,7 @@ def _serve_transformers(task: str, arguments: Arguments) -> SlotCall:
 def _transformers(case: Any) -> Operator:
     if isinstance(case, LayerCase):
         return layer_peers.of_transformers()[case.function]
-    fallback = _fallback("recurrent" if case.recurrent else "chunk")
+    fallback = _fallback("recurrent" if case.recurrent else "chunk", case.model)
     if not case.packed:
         return lambda q, k, v, **others: fallback(q, k, v, **others)
 
@@ -212,6 +239,14 @@ CONTENDERS = {
         server=_serve_flashinfer,
         tasks=(DECODE, SNAPSHOTS, VERIFY),
     ),
+    "cudnn": Contender(
+        "cudnn",
+        "nvidia-cudnn-frontend",
+        _cudnn,
+        _cudnn_arguments,
+        forms=("chunk_kda",),
+        restore=_batched,
+    ),
     "sglang": Contender("sglang", "sglang", None, server=_serve_sglang, tasks=(DECODE, SNAPSHOTS)),
     "transformers": Contender(
         "transformers",
@@ -219,7 +254,7 @@ CONTENDERS = {
         _transformers,
         _transformers_arguments,
         needs_gpu=False,
-        forms=("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"),
+        forms=("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "chunk_kda"),
         server=_serve_transformers,
         tasks=(DECODE,),
     ),

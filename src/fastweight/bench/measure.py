@@ -102,7 +102,8 @@ def errors_of(job: Job, device: torch.device) -> dict[str, float]:
         evaluate(*_operator(job, device))
         return _layer_errors(job, case, device)
     if not isinstance(case, ServingCase):
-        results = evaluate(*_operator(job, device))
+        operator, arguments, cotangents = _operator(job, device)
+        results = CONTENDERS[job.contender].restore(evaluate(operator, arguments, cotangents))
         return accuracy.relative_errors(_first_group(results, case), _exact(case, device))
     serve, arguments = _serving(job.contender, case, device)
     first = arguments | {n: arguments[n][:1] for n in ("q", "k", "v", "g", "beta")}

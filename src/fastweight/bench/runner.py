@@ -51,11 +51,7 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
     if isinstance(case, LayerCase) and job.contender == "transformers":
         return "takes no packed batch" if case.packed else None
     if not isinstance(case, DeltaCase) or case.function not in contender.forms:
-        return (
-            "has only the delta rule"
-            if len(contender.forms) > 1
-            else "has only the chunked delta rule"
-        )
+        return f"timed on {', '.join(contender.forms)} only"
     return "not timed with fused gates" if case.fused else None
 
 

@@ -61,7 +61,7 @@ def gated_problem(
     dt_bias = _shaped(
         "dt_bias", raw.dt_bias, "Hv * K" if per_channel else "Hv", (heads * channels,)
     )
-    raw = Raw(True, A_log, dt_bias, True, raw.allow_neg_eigval)
+    raw = Raw(True, A_log, dt_bias, True, raw.allow_neg_eigval, raw.lower_bound)
     options = Options(options.scale, options.normalize, options.cu_seqlens, True, raw)
     return checked_problem((q, k, v, a, b), options, channel_gate=per_channel)
 
@@ -93,12 +93,13 @@ def packed_decoder(module: str, first_slot: int) -> Callable[..., tuple[Tensor, 
         out: Tensor,
         ssm_state_indices: Tensor,
         use_qk_l2norm_in_kernel: bool = False,
+        *,
+        lower_bound: float | None = None,
     ) -> tuple[Tensor, Tensor]:
         """One token for each row of `mixed_qkv`. Returns `out` and the pool `initial_state`."""
         pool, options = initial_state, Options(scale, use_qk_l2norm_in_kernel)
-        p = gated_problem(
-            (*_split(mixed_qkv, pool), a, b), options, Raw(A_log=A_log, dt_bias=dt_bias)
-        )
+        raw = Raw(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+        p = gated_problem((*_split(mixed_qkv, pool), a, b), options, raw)
         refuse_gradients(p, initial_state=pool, out=out)
         check_pool("initial_state", pool, p, written=True)
         check_per_sequence("ssm_state_indices", ssm_state_indices, p)

@@ -171,7 +171,6 @@ def fused_sigmoid_gating_delta_rule_update(
     """`fastweight.fused_recurrent_gated_delta_rule_update` from the raw gate `a` and beta `b`."""
     check_softplus("softplus_beta", softplus_beta, "softplus_threshold", softplus_threshold)
     refuse_options(
-        lower_bound=lower_bound,
         cache_ring=cache_ring,
         replayssm_rawv=replayssm_rawv,
         replayssm_rawk=replayssm_rawk,
@@ -184,7 +183,8 @@ def fused_sigmoid_gating_delta_rule_update(
         g_states_buffer=g_states_buffer,
     )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    p = gated_problem((q, k, v, a, b), options, Raw(A_log=A_log, dt_bias=dt_bias), is_kda)
+    raw = Raw(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+    p = gated_problem((q, k, v, a, b), options, raw, is_kda)
     if round_beta_to_input_dtype:
         p = p._replace(beta=computed(Tensor.sigmoid, p.beta), beta_ceiling=None)
     out = p.v.new_empty(p.v.shape)

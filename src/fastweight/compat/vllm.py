@@ -177,12 +177,15 @@ def fused_sigmoid_gating_delta_rule_update(
     beta_scale: float = 1.0,
     *,
     cu_seqlens_cpu: Tensor | None = None,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`fused_recurrent_gated_delta_rule` from the raw gate `a` and beta `b`."""
     check_softplus("beta", beta, "threshold", threshold)
     if beta_scale not in (1, 2):
         raise fail("beta_scale", "1 or 2, as fastweight supports no other", beta_scale)
-    raw = Raw(A_log=A_log, dt_bias=dt_bias, allow_neg_eigval=beta_scale == 2)
+    raw = Raw(
+        A_log=A_log, dt_bias=dt_bias, allow_neg_eigval=beta_scale == 2, lower_bound=lower_bound
+    )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens)
     p = gated_problem((q, k, v, a, b), options, raw, per_channel=is_kda)
     return _step(p, initial_state, inplace_final_state, ssm_state_indices, num_accepted_tokens)

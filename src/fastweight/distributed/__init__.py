@@ -15,7 +15,8 @@ from fastweight.distributed.operators import (
     chunk_gated_delta_rule,
     chunk_gla,
     chunk_gsa,
+    chunk_kda,
     chunk_rwkv6,
 )
 
-__all__ = ["chunk_gated_delta_rule", "chunk_gla", "chunk_gsa", "chunk_rwkv6"]
+__all__ = ["chunk_gated_delta_rule", "chunk_gla", "chunk_gsa", "chunk_kda", "chunk_rwkv6"]

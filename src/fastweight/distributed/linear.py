@@ -1,4 +1,4 @@
-"""The delta rule, GLA and RWKV-6, whose outputs are linear in the state that enters.
+"""The delta rules, GLA and RWKV-6, whose outputs are linear in the state that enters.
 
 A rank first runs as if nothing entered. A second run, from the identity and with zero values,
 gives the transition and each token's *reach*: the query that it puts to the entering state. One
@@ -16,6 +16,7 @@ from fastweight.distributed.passes import Backward, Forward, Passes
 from fastweight.distributed.shard import Shard
 from fastweight.engines.delta import operator as delta
 from fastweight.engines.diagonal import operator as diagonal
+from fastweight.engines.kda import operator as kda
 
 _WIDENS = "dtype" in torch.ops.aten.bmm.overloads()  # from torch 2.8
 
@@ -76,4 +77,5 @@ class _Linear(Passes):
 
 
 DELTA = _Linear(delta.CHUNKED, 5, ("initial_state",))
+KDA = _Linear(kda.KDA, 5, ("initial_state",))
 DIAGONAL = _Linear(diagonal.DIAGONAL, 4, ("initial_state",))

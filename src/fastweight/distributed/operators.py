@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastweight.distributed.differentiation import across_ranks
-from fastweight.distributed.linear import DELTA, DIAGONAL
+from fastweight.distributed.linear import DELTA, DIAGONAL, KDA
 from fastweight.distributed.shard import Group, Shard
 from fastweight.distributed.slots import SLOTS
 from fastweight.ops import delta_arguments
-from fastweight.ops.delta_arguments import Raw
+from fastweight.ops.delta_arguments import Raw, applied_bound
 from fastweight.ops.diagonal_arguments import Options, StatePair, checked_problem, checked_slots
 from fastweight.runtime.checks import fail
 
@@ -35,14 +35,60 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`fastweight.chunk_gated_delta_rule` on this rank's tokens. See `fastweight.distributed`."""
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = delta_arguments.Options(
         scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw
     )
     p = delta_arguments.checked_problem((q, k, v, g, beta), options, initial_state)
     return across_ranks(DELTA, p, Shard(p, group, lengths, cu_seqlens_cpu, output_final_state))
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    group: Group = None,
+    lengths: Sequence[int] | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    state_v_first: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`fastweight.chunk_kda` on this rank's tokens. See `fastweight.distributed`."""
+    bound = applied_bound(lower_bound, safe_gate, use_gate_in_kernel)
+    raw = Raw(
+        use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, bound
+    )
+    options = delta_arguments.Options(
+        scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw
+    )
+    p = delta_arguments.checked_problem(
+        (q, k, v, g, beta), options, initial_state, channel_gate=True
+    )
+    return across_ranks(KDA, p, Shard(p, group, lengths, cu_seqlens_cpu, output_final_state))
 
 
 def chunk_gla(

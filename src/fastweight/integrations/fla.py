@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+from fastweight.engines.kda import operator as kda
 from fastweight.integrations import fla_modules
 from fastweight.integrations.patch import Function, Patch
 from fastweight.ops.delta import (
     chunk_gated_delta_rule,
+    chunk_kda,
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
@@ -28,7 +30,7 @@ from fastweight.ops.diagonal import (
 
 # fla's functions have the same names.
 _OPERATORS: tuple[Function, ...] = (
-    *(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, fused_recurrent_kda),
+    *(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, chunk_kda, fused_recurrent_kda),
     *(chunk_gla, fused_recurrent_gla, chunk_gsa, fused_recurrent_gsa),
     *(chunk_rwkv6, fused_recurrent_rwkv6),
 )
@@ -44,8 +46,15 @@ def _has_operands(given: dict[str, Any]) -> bool:
     return any(given.get(name) is not None for name in ("g", "gk", "w", "s"))
 
 
+def _is_slower(operator: Function, given: dict[str, Any]) -> bool:
+    """Whether, on a GPU, we would run in PyTorch what fla has in a kernel."""
+    if operator is chunk_kda:
+        return not kda.ENGINE.runs_at_full_speed(given["v"])
+    return given["v"].is_cuda and given.get("lower_bound") is not None
+
+
 def _by_operator(operator: Function, given: dict[str, Any]) -> Any:
-    if not _has_operands(given):
+    if not _has_operands(given) or _is_slower(operator, given):
         return None
     o, state = operator(**given)
     return o, list(state) if isinstance(state, tuple) else state

@@ -23,6 +23,11 @@ def starts_of(seq_idx: Tensor) -> Tensor:
     return pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0))
 
 
+def filled_at(starts: Tensor, x: Tensor, value: float) -> Tensor:
+    """x is `[B, T, ...]`."""
+    return x.masked_fill(starts.view(*starts.shape, *[1] * (x.ndim - 2)), value)
+
+
 def ages_of(starts: Tensor) -> Tensor:
     """How many tokens of its own sample precede each."""
     token = torch.arange(starts.shape[1], dtype=torch.int32, device=starts.device)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet in the models of transformers, which look these functions up at every call."""
+"""The delta rules in the models of transformers, which look these functions up at every call."""
 
 import contextlib
 import functools
@@ -14,14 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastweight.engines.kda import operator as kda
 from fastweight.integrations import packing
 from fastweight.integrations.patch import Function, Patch
 from fastweight.integrations.transformers_known import known_norm
 from fastweight.integrations.transformers_layer import mixer_forward
-from fastweight.integrations.transformers_packing import layer_forward, model_forward
-from fastweight.ops.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fastweight.integrations.transformers_packing import is_packed, layer_forward, model_forward
+from fastweight.ops.delta import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 
-_CHUNKED, _RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+# Each for Gated DeltaNet, and then for KDA.
+_CHUNKED = "torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"
+_RECURRENT = "torch_recurrent_gated_delta_rule", "recurrent_kimi_delta_attention"
 _CONVOLUTION = "causal_conv1d_fn"
 
 
@@ -42,9 +50,11 @@ def _adapted(operator: Function) -> Function:
         output_final_state: bool = False,
         use_qk_l2norm_in_kernel: bool = False,
         cu_seqlens: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
         seq_idx: Tensor | None = None,
         **stray: Any,  # the model hands on all its own keywords
     ) -> Any:
+        cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
         if query.shape[0] > 1:  # the operator packs only one row, and a cache has a state for each
             if cu_seqlens is not None and seq_idx is None:
                 seq_idx = packing.from_offsets(cu_seqlens, g.shape[0], g.shape[1], g.device)
@@ -53,7 +63,7 @@ def _adapted(operator: Function) -> Function:
             cu_seqlens = cu_seqlens.to(query.device)
         elif seq_idx is not None:  # a gate of -inf resets the state
             starts = packing.starts_of(seq_idx[:, : g.shape[1]].to(g.device))
-            g = g.masked_fill(starts[..., None], -torch.inf)
+            g = packing.filled_at(starts, g, -torch.inf)
         if initial_state is not None and torch.is_grad_enabled():
             initial_state = initial_state.clone()  # the cache overwrites its own
         return operator(
@@ -67,6 +77,17 @@ def _adapted(operator: Function) -> Function:
         )
 
     return rule
+
+
+def _chunked_kda(original: Function) -> Function:
+    """The original may be a kernel, but does not keep packed samples apart."""
+    ours = _adapted(chunk_kda)
+
+    def kda_rule(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        wanted = kda.ENGINE.runs_at_full_speed(query) or is_packed(keywords)
+        return (ours if wanted else original)(query, *arguments, **keywords)
+
+    return kda_rule
 
 
 def _kept_apart(convolve: Function) -> Function:
@@ -121,33 +142,35 @@ def _unless_onnx(make: Function) -> Function:
 
 def _forwards(module: ModuleType) -> Iterator[tuple[type, Function]]:
     """The classes that call the rule or make the masks, and what wraps their `forward`."""
-    has_masks = "create_causal_mask" in vars(module)
     for kind in [x for x in vars(module).values() if isinstance(x, type)]:
         if kind.__module__ == module.__name__ and "forward" in vars(kind):
             used = inspect.unwrap(vars(kind)["forward"]).__code__.co_names
-            if _CHUNKED in used and (norm := known_norm(module, kind)):
+            calls_rule = any(name in used for name in _CHUNKED)
+            if calls_rule and (norm := known_norm(module, kind)):
                 mask = module.apply_mask_to_padding_states
                 yield kind, functools.partial(mixer_forward, norm_class=norm, mask_padding=mask)
-            elif _CHUNKED in used:
+            elif calls_rule:
                 yield kind, layer_forward
             elif "create_recurrent_attention_mask" in used:
-                yield kind, functools.partial(model_forward, has_masks=has_masks)
+                yield kind, functools.partial(model_forward, names_in_module=vars(module))
 
 
 def _modules() -> list[ModuleType]:
-    """Those of transformers that define the chunked rule, and any other loaded one that does."""
+    """Those of transformers that define a chunked rule, and any other loaded one that does."""
     if (spec := importlib.util.find_spec("transformers")) is None:
         raise RuntimeError("nothing to patch: transformers is not installed")
     for folder in spec.submodule_search_locations or ():
         for path in sorted(Path(folder).glob("models/*/modeling_*.py")):
-            if f"def {_CHUNKED}(".encode() in path.read_bytes():
+            source = path.read_bytes()
+            if any(f"def {name}(".encode() in source for name in _CHUNKED):
                 with contextlib.suppress(ImportError):  # then no model of it can be built either
                     importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
-    return [x for x in list(sys.modules.values()) if _CHUNKED in getattr(x, "__dict__", ())]
+    loaded = list(sys.modules.values())
+    return [x for x in loaded if any(name in getattr(x, "__dict__", ()) for name in _CHUNKED)]
 
 
 def patch_transformers() -> Patch:
-    """Run the Gated DeltaNet layers of every transformers model on fastweight.
+    """Run the Gated DeltaNet and KDA layers of every transformers model on fastweight.
 
     That holds for models built before or after the call, on any device. It also keeps the samples
     of a packed batch apart.
@@ -159,10 +182,13 @@ def patch_transformers() -> Patch:
         RuntimeError: if there is nothing to patch.
     """
     if not (modules := _modules()):
-        raise RuntimeError(f"nothing to patch: no model in this transformers defines {_CHUNKED}")
+        names = " or ".join(_CHUNKED)
+        raise RuntimeError(f"nothing to patch: no model in this transformers defines {names}")
     replacements: dict[str, Function] = {
-        _CHUNKED: lambda _: _adapted(chunk_gated_delta_rule),
-        _RECURRENT: lambda _: _adapted(fused_recurrent_gated_delta_rule),
+        _CHUNKED[0]: lambda _: _adapted(chunk_gated_delta_rule),
+        _CHUNKED[1]: _chunked_kda,
+        _RECURRENT[0]: lambda _: _adapted(fused_recurrent_gated_delta_rule),
+        _RECURRENT[1]: lambda _: _adapted(fused_recurrent_kda),
         _CONVOLUTION: _kept_apart,
     }
     patch = Patch()

@@ -4,6 +4,7 @@ A release that adds a projection, a factor or an option has a word that is not h
 """
 
 import inspect
+import re
 from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
@@ -12,21 +13,23 @@ _NORM = "dtype to torch float32 pow mean rsqrt variance_epsilon weight ACT2FN ac
 _NORM_CONSTANTS = "None 2 -1 True keepdim"
 # Those of transformers 5.17 and 5.27.
 _IN_EVERY_LAYER = """
-    apply_mask_to_padding_states conv1d activation sigmoid A_log exp softplus dt_bias
-    use_qk_l2norm_in_kernel update_recurrent_state layer_idx key_dim head_k_dim head_v_dim
+    apply_mask_to_padding_states conv1d activation sigmoid
+    use_qk_l2norm_in_kernel update_recurrent_state layer_idx
 """
+_IN_GATED_DELTANET = "A_log exp softplus dt_bias key_dim head_k_dim head_v_dim"
+_IN_KDA = "forget_gate head_dim qkv_dim chunk_kimi_delta_attention recurrent_kimi_delta_attention"
 _IN_SOME_LAYER = """
     in_proj_qkv in_proj_z in_proj_a in_proj_b norm out_proj
     in_proj_qkvz in_proj_ba fix_query_key_value_ordering
-    q_proj k_proj v_proj a_proj b_proj g_proj o_norm o_proj allow_neg_eigval 2.0
+    q_proj k_proj v_proj a_proj b_proj g_proj g_a_proj g_b_proj o_norm o_proj allow_neg_eigval 2.0
     value_dim num_k_heads num_v_heads conv_kernel_size weight bias
     causal_conv1d_forward causal_conv1d_fn causal_conv1d_update
     torch_chunk_gated_delta_rule torch_recurrent_gated_delta_rule
     g beta initial_state output_final_state cu_seqlens cu_seq_lens_q
     layers state_idx has_previous_state record_past conv_states recurrent_states update_conv_state
     get_recurrent_state get_recurrent_states_to_keep
-    torch F float shape dim view reshape squeeze transpose split tensor_split cat repeat_interleave
-    append pop len min range -1 0 1 2 None True Ellipsis
+    torch F float float32 to shape dim view reshape squeeze transpose split tensor_split cat
+    repeat_interleave append pop len min range -1 0 1 2 3 None True Ellipsis
 """
 
 
@@ -47,10 +50,13 @@ def _forward_words(kind: Any) -> list[str]:
 
 def known_norm(module: ModuleType, layer: type) -> type | None:
     """The class of the layer's gated norm, if both are known. Remote code never is."""
-    norm = getattr(module, layer.__name__.replace("GatedDeltaNet", "RMSNormGated"), layer)
+    name = re.sub("GatedDeltaNet|DeltaAttention|LinearAttention", "RMSNormGated", layer.__name__)
+    norm = getattr(module, name, layer)
     if norm is layer or not module.__name__.startswith("transformers.models."):
         return None
-    words, needed = set(_forward_words(layer)), set(_IN_EVERY_LAYER.split())
+    words = set(_forward_words(layer))
+    of_its_kind = _IN_KDA if "forget_gate" in words else _IN_GATED_DELTANET
+    needed = {*_IN_EVERY_LAYER.split(), *of_its_kind.split()}
     if not needed <= words <= needed.union(_IN_SOME_LAYER.split()):
         return None
     of_norm, names = _forward_words(norm), _NORM.split()

@@ -6,6 +6,7 @@ Its attention layers go by positions or masks, and the others by `seq_idx` or `c
 import importlib
 import inspect
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -68,10 +69,13 @@ def _seen_by_attention(model: Any, call: Call, rows: int, tokens: int) -> Tensor
     return None
 
 
-def _tell_attention(model: Any, call: Call, seq_idx: Tensor, masking: Any) -> None:
+def _tell_attention(
+    model: Any, call: Call, seq_idx: Tensor, masking: Any, cannot_pack: bool
+) -> None:
     """About samples that the call marks. With a cache or a padding mask, it would mix them.
 
-    `masking` is the module that makes its masks, or None if it takes none.
+    `masking` is the module that makes its masks, or None if it takes none. With
+    `cannot_pack` it takes no offsets either.
     """
     has_masks = masking is not None
     offsets, mask, (rows, tokens) = (
@@ -81,6 +85,9 @@ def _tell_attention(model: Any, call: Call, seq_idx: Tensor, masking: Any) -> No
     )
     if _is_custom(mask) or (offsets is not None and offsets.shape[0] <= rows + 1 <= 2):
         return
+    if cannot_pack and any(kind != "linear_attention" for kind in model.config.layer_types):
+        expected = "one sample to a row, as this model's attention would mix them in this release"
+        raise fail("seq_idx" if offsets is None else "cu_seq_lens_q", expected, "a packed batch")
     if _is_flash(model) or not has_masks:
         by_offsets = all(call.get(name) is not None for name in _VARLEN[: 4 if has_masks else 1])
         by_positions = has_masks and rows == 1 and _text_positions(call) is not None
@@ -98,6 +105,10 @@ def _tell_attention(model: Any, call: Call, seq_idx: Tensor, masking: Any) -> No
         raise fail("use_cache", expected, "a cache")
 
 
+def is_packed(call: Call) -> bool:
+    return call.get("seq_idx") is not None or call.get("cu_seq_lens_q") is not None
+
+
 def marked(call: Call, x: Tensor) -> Tensor | None:
     """The `seq_idx` that a call with the tokens x gives, or that its offsets do."""
     rows, tokens = x.shape[:2]
@@ -108,8 +119,10 @@ def marked(call: Call, x: Tensor) -> Tensor | None:
     return None if offsets is None else packing.from_offsets(offsets, rows, tokens, x.device)
 
 
-def model_forward(original: Function, has_masks: bool) -> Function:
-    """Without `has_masks`, a model's attention goes by offsets alone."""
+def model_forward(original: Function, names_in_module: Container[str]) -> Function:
+    """A model's attention goes by masks, or else by offsets alone if it compresses."""
+    has_masks = "create_causal_mask" in names_in_module
+    cannot_pack = not has_masks and "create_compression_mask" not in names_in_module
     names = [*inspect.signature(original).parameters][1:-1]
     masking = importlib.import_module("transformers.masking_utils") if has_masks else None
 
@@ -119,7 +132,7 @@ def model_forward(original: Function, has_masks: bool) -> Function:
         if x is None or x.shape[1] < 2 or len(call) < len(arguments) + len(keywords):
             return original(self, *arguments, **keywords)
         if (seq_idx := marked(call, x)) is not None:
-            _tell_attention(self, call, seq_idx, masking)
+            _tell_attention(self, call, seq_idx, masking, cannot_pack)
         elif has_masks and not _has_cache(call):
             seq_idx = _seen_by_attention(self, call, *x.shape[:2])
             is_free = seq_idx is not None and seq_idx.is_cpu and not torch.compiler.is_compiling()

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from fastweight.engines.delta.operator import CHUNKED
+from fastweight.engines.kda.operator import KDA
 from fastweight.engines.step.operator import RECURRENT
-from fastweight.ops.delta_arguments import Options, Raw, checked_problem
+from fastweight.ops.delta_arguments import Options, Raw, applied_bound, checked_problem
 from fastweight.runtime.plan import planned
 
 
@@ -28,6 +29,7 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule over whole sequences. For each token and value head::
 
@@ -49,6 +51,7 @@ def chunk_gated_delta_rule(
         A_log, dt_bias: `[Hv]`. No `dt_bias` means zero.
         use_beta_sigmoid_in_kernel: beta is raw, and its sigmoid is used.
         allow_neg_eigval: double that sigmoid.
+        lower_bound: a raw gate is `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))` instead.
 
     Returns:
         o `[B, T, Hv, V]` in the dtype of v, and the final state (fp32, or fp64 for fp64 inputs)
@@ -57,10 +60,54 @@ def chunk_gated_delta_rule(
     Raises:
         ValueError: if an argument's shape, dtype, device or value is wrong.
     """
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = checked_problem((q, k, v, g, beta), options, initial_state)
     return CHUNKED.forward(p, bool(output_final_state))
+
+
+@planned
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    state_v_first: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Kimi Delta Attention: `chunk_gated_delta_rule` with a gate per key channel.
+
+    g is `[B, T, Hv, K]`, and row c of the state decays by `exp(g[c])`. `dt_bias` is `[Hv * K]`.
+    `safe_gate` is fla's promise that gates are above `lower_bound`. Any gate is exact without it.
+    """
+    bound = applied_bound(lower_bound, safe_gate, use_gate_in_kernel)
+    raw = Raw(
+        use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, bound
+    )
+    options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
+    p = checked_problem((q, k, v, g, beta), options, initial_state, channel_gate=True)
+    return KDA.forward(p, bool(output_final_state))
 
 
 @planned
@@ -83,12 +130,20 @@ def fused_recurrent_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """What `chunk_gated_delta_rule` computes, a token at a time where sequences are short.
 
     No `beta` means ones, and it may also be `[B, T, Hv, V]`, one per value channel.
     """
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = checked_problem((q, k, v, g, beta), options, initial_state, recurrent=True)
     return RECURRENT.forward(p, bool(output_final_state))
@@ -114,12 +169,17 @@ def fused_recurrent_kda(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`fused_recurrent_gated_delta_rule` with a gate per key channel.
-
-    g is `[B, T, Hv, K]`, and row c of the state decays by `exp(g[c])`. `dt_bias` is `[Hv * K]`.
-    """
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    """`fused_recurrent_gated_delta_rule` with a gate per key channel, as `chunk_kda` has it."""
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = checked_problem(
         (q, k, v, g, beta), options, initial_state, channel_gate=True, recurrent=True

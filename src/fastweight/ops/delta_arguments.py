@@ -1,5 +1,6 @@
 """From the arguments that every gated delta rule function shares to a checked problem."""
 
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from fastweight.runtime.checks import (
     check_scale,
     check_tensor,
     fail,
+    is_number,
 )
 from fastweight.runtime.constants import MAX_ROW_STRIDE, MAX_TOKENS
 
@@ -24,6 +26,7 @@ class Raw(NamedTuple):
     dt_bias: Tensor | None = None
     use_beta_sigmoid_in_kernel: bool = False
     allow_neg_eigval: bool = False
+    lower_bound: float | None = None
 
 
 class Options(NamedTuple):
@@ -48,6 +51,17 @@ def check_states(name: str, x: object, axes: str, sizes: tuple[Any, ...], p: Pro
     if p.state_v_first:
         dims, shape = "V, K", shape[::-1]
     check_tensor(name, x, f"{axes}, Hv, {dims}", (*sizes, heads, *shape), device=p.v.device)
+
+
+def checked_bound(bound: Any) -> float | None:
+    if bound is not None and not (is_number(bound) and -math.inf < bound < 0):
+        raise fail("lower_bound", "a negative number or None", repr(bound))
+    return None if bound is None else float(bound)
+
+
+def applied_bound(bound: float | None, safe_gate: bool, is_raw: bool) -> float | None:
+    """With `safe_gate`, the bound of a gate that is not raw is only a promise."""
+    return None if safe_gate and not is_raw else bound
 
 
 def checked_problem(
@@ -103,16 +117,18 @@ def checked_problem(
         if raw.dt_bias is not None:
             axis, size = ("Hv * K", heads * key_dim) if channel_gate else ("Hv", heads)
             check_tensor("dt_bias", raw.dt_bias, axis, (size,), device=device)
-    elif raw.A_log is not None or raw.dt_bias is not None:
-        name = "dt_bias" if raw.A_log is None else "A_log"
-        raise fail(name, "None unless use_gate_in_kernel=True", "a value")
+    else:
+        for name in "A_log", "dt_bias", "lower_bound":
+            if getattr(raw, name) is not None:
+                raise fail(name, "None unless use_gate_in_kernel=True", "a value")
     if raw.allow_neg_eigval and not raw.use_beta_sigmoid_in_kernel:
         raise fail("allow_neg_eigval", "False unless use_beta_sigmoid_in_kernel=True", True)
 
     tensors = q, k, v, g, beta, initial_state, raw.A_log, raw.dt_bias, options.cu_seqlens
     ceiling = (2 if raw.allow_neg_eigval else 1) if raw.use_beta_sigmoid_in_kernel else None
     normalize, v_first = bool(options.normalize), bool(options.state_v_first)
-    p = Problem(*tensors, options.scale, normalize, ceiling, v_first, wanted_invariance(q))
+    invariant, bound = wanted_invariance(q), checked_bound(raw.lower_bound)
+    p = Problem(*tensors, options.scale, normalize, ceiling, v_first, invariant, bound)
     if initial_state is not None:
         check_states("initial_state", initial_state, "N", (sequences,), p)
     return p

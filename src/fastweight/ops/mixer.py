@@ -1,25 +1,23 @@
-"""All that lies between the projections of a Gated DeltaNet layer, as one operator."""
+"""All that lies between the projections of a Gated DeltaNet or KDA layer, as one operator."""
 
 import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastweight.engines.mixer.operator import MIXER
 from fastweight.engines.mixer.problem import Problem
+from fastweight.ops.delta_arguments import checked_bound
 from fastweight.ops.layer import check_norm_options, checked_conv_input
-from fastweight.runtime.buffer import computed, wanted_invariance
+from fastweight.runtime.buffer import wanted_invariance
 from fastweight.runtime.checks import (
     check_count,
     check_packing,
     check_scale,
     check_tensor,
     fail,
-    is_number,
 )
 from fastweight.runtime.constants import MAX_ROW_STRIDE
-from fastweight.runtime.groups import without_spare_tokens
 from fastweight.runtime.plan import planned
 
 MixerState = tuple[Tensor | None, Tensor | None]  # the convolution's, and the rule's
@@ -36,6 +34,7 @@ class Options(NamedTuple):
     scale: float | None = None
     lower_bound: float | None = None
     state_v_first: bool = False
+    raw_gate: bool = True  # a host's layer may have activated it, and then has no `A_log`
 
 
 def state_pair(state: Any) -> MixerState:
@@ -58,14 +57,6 @@ def _count_key_heads(channels: int, heads: int, value_dim: int, key_dim: int) ->
     return key_heads
 
 
-def _bounded_gate(
-    a: Tensor, A_log: Tensor, dt_bias: Tensor | None, cu_seqlens: Tensor | None, bound: float
-) -> Tensor:
-    raw = without_spare_tokens(a, cu_seqlens)
-    raw = raw if dt_bias is None else raw + dt_bias.to(a.dtype)
-    return bound * (A_log.to(a.dtype).exp() * raw).sigmoid()
-
-
 def checked_mixer(
     tokens: tuple[Tensor, Tensor, Tensor, Tensor],
     weights: tuple[Any, ...],
@@ -83,29 +74,28 @@ def checked_mixer(
     _, _, heads, value_dim = z.shape
     if heads == 0 or value_dim == 0:
         raise fail("z", "at least one head and one channel", f"shape {list(z.shape)}")
-    key_dim = value_dim if options.key_dim is None else options.key_dim
+    per_channel = getattr(a, "ndim", None) == 4
+    key_dim = options.key_dim
+    if key_dim is None:
+        key_dim = (a.shape[3] if per_channel else 0) or value_dim
     check_count("key_dim", key_dim)
     key_heads = _count_key_heads(channels, heads, value_dim, key_dim)
-    check_tensor("a", a, "B, T, Hv", (batch, length, heads), device=device)
+    axes, gates = (("Hv", "K"), (heads, key_dim)) if per_channel else (("Hv",), (heads,))
+    check_tensor("a", a, f"B, T, {', '.join(axes)}", (batch, length, *gates), device=device)
     check_tensor("b", b, "B, T, Hv", (batch, length, heads), device=device)
-    check_tensor("A_log", A_log, "Hv", (heads,), device=device)
+    if options.raw_gate:
+        check_tensor("A_log", A_log, "Hv", (heads,), device=device)
     if dt_bias is not None:
-        check_tensor("dt_bias", dt_bias, "Hv", (heads,), device=device)
+        check_tensor("dt_bias", dt_bias, " * ".join(axes), (math.prod(gates),), device=device)
     if norm_weight is not None:
         check_tensor("norm_weight", norm_weight, "V", (value_dim,), device=device)
     if state is not None:
         v_first = options.state_v_first
-        axes, dims = ("V, K", (value_dim, key_dim)) if v_first else ("K, V", (key_dim, value_dim))
+        order, dims = ("V, K", (value_dim, key_dim)) if v_first else ("K, V", (key_dim, value_dim))
         sizes = check_packing(cu_seqlens, batch, device), heads, *dims
-        check_tensor("initial_state[1]", state, f"N, Hv, {axes}", sizes, device=device)
+        check_tensor("initial_state[1]", state, f"N, Hv, {order}", sizes, device=device)
     check_scale(options.scale)
     check_norm_options(options.eps, options.activation)
-    if (bound := options.lower_bound) is not None:
-        if not is_number(bound) or not -math.inf < bound < 0:
-            raise fail("lower_bound", "a negative number or None", repr(bound))
-        wide = a.to(torch.float64 if qkv.dtype == torch.float64 else torch.float32)
-        a = computed(_bounded_gate, wide, A_log, dt_bias, cu_seqlens, bound)
-        A_log = dt_bias = None
     return Problem(
         *(qkv, z, a, b, conv_weight, conv_bias, A_log, dt_bias, norm_weight),
         *(conv_state, state, cu_seqlens, ages),
@@ -117,6 +107,7 @@ def checked_mixer(
         silu=options.activation == "silu",
         state_v_first=bool(options.state_v_first),
         batch_invariant=wanted_invariance(qkv),
+        lower_bound=checked_bound(options.lower_bound),
     )
 
 
@@ -148,12 +139,13 @@ def gated_delta_mixer(
     Args:
         qkv: `[B, T, 2·Hk·K + Hv·V]`, before the convolution: q, k and v, in that order.
         z: `[B, T, Hv, V]`, the gate of the norm, which takes each head alone.
-        a: `[B, T, Hv]`. The log decay is `-exp(A_log) * softplus(a + dt_bias)`.
+        a: `[B, T, Hv]`, or `[B, T, Hv, K]` for KDA. The log decay is
+            `-exp(A_log) * softplus(a + dt_bias)`.
         b: `[B, T, Hv]`. beta is its sigmoid.
         conv_weight, conv_bias: `[D, W]` and `[D]`, for the D channels of qkv.
-        A_log, dt_bias: `[Hv]`. No `dt_bias` means zero.
+        A_log, dt_bias: `[Hv]`, but `dt_bias` is `[Hv * K]` for KDA. No `dt_bias` means zero.
         norm_weight: `[V]`, or None for ones.
-        key_dim: K, which is V by default.
+        key_dim: K. By default it is the last size of a for KDA, and otherwise V.
         scale: `K ** -0.5` by default.
         lower_bound: the log decay is `lower_bound * sigmoid(exp(A_log) * (a + dt_bias))` instead.
         allow_neg_eigval: double beta.

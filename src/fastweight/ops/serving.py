@@ -77,6 +77,7 @@ def fused_recurrent_gated_delta_rule_update(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> Tensor:
     """Step sequences from their slots of a pool, in place. Inference only.
 
@@ -101,7 +102,14 @@ def fused_recurrent_gated_delta_rule_update(
     Raises:
         ValueError: if an argument is wrong or requires grad. Nothing has then been written.
     """
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = _checked((q, k, v, g, beta), options)
     if out is None:
@@ -139,13 +147,21 @@ def verify_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> Tensor:
     """The outputs of draft tokens, from one read of each state. It writes no state.
 
     Arguments are those of `fused_recurrent_gated_delta_rule_update`. No parents mean a chain, and
     a packed chain needs `max_seqlen`, a bound on its lengths.
     """
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = _checked((q, k, v, g, beta), options)
     pool, slots, parents = initial_state_source, initial_state_indices, retrieve_parent_token
@@ -180,12 +196,20 @@ def commit_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> None:
     """Advance each slot in place, along the path from the root to token `accepted_token[n]`.
 
     -1 leaves a slot as it is. The other arguments are those of `verify_gated_delta_rule`.
     """
-    raw = Raw(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = Raw(
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+    )
     options = Options(None, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = _checked((k, k, v, g, beta), options, first_name="k")
     pool, slots, parents = initial_state_source, initial_state_indices, retrieve_parent_token

@@ -25,6 +25,7 @@ def gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """What `fastweight.chunk_gated_delta_rule` computes, with the same arguments, unchecked.
 
@@ -38,7 +39,11 @@ def gated_delta_rule(
         if A_log is None:
             raise ValueError("A_log: expected a tensor with use_gate_in_kernel=True, got None")
         g = g if dt_bias is None else g + dt_bias.to(v.dtype).reshape(g.shape[2:])
-        g = -A_log.to(v.dtype).exp()[:, None] * torch.nn.functional.softplus(g, threshold=40)
+        rate = A_log.to(v.dtype).exp()[:, None]
+        if lower_bound is None:
+            g = -rate * torch.nn.functional.softplus(g, threshold=40)
+        else:
+            g = lower_bound * (rate * g).sigmoid()
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))

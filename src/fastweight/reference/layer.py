@@ -66,7 +66,6 @@ def gated_delta_mixer(
     *,
     conv_bias: Tensor | None = None,
     key_dim: int | None = None,
-    lower_bound: float | None = None,
     activation: str = "silu",
     eps: float = 1e-6,
     initial_state: tuple[Tensor | None, Tensor | None] | None = None,
@@ -82,16 +81,12 @@ def gated_delta_mixer(
     )
     keys = (qkv.shape[2] - heads * value_dim) // 2
     q, k, v = convolved.tensor_split([keys, 2 * keys], 2)
-    q, k = (x.unflatten(2, (-1, key_dim or value_dim)) for x in (q, k))
-    raw, rate = covered(a, cu_seqlens).to(qkv.dtype), A_log.to(qkv.dtype).exp()
-    raw = raw if dt_bias is None else raw + dt_bias.to(qkv.dtype)
-    if lower_bound is None:
-        g = -rate * torch.nn.functional.softplus(raw, threshold=40)
-    else:
-        g = lower_bound * (rate * raw).sigmoid()
+    key_dim = key_dim or (a.shape[3] if a.ndim == 4 else value_dim)
+    q, k = (x.unflatten(2, (-1, key_dim)) for x in (q, k))
+    shared |= {"use_gate_in_kernel": True, "A_log": A_log, "dt_bias": dt_bias}
     shared |= {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     o, state = gated_delta_rule(
-        q, k, v.unflatten(2, z.shape[2:]), g, b, initial_state=states[1], **shared, **of_the_rule
+        q, k, v.unflatten(2, z.shape[2:]), a, b, initial_state=states[1], **shared, **of_the_rule
     )
     y = rms_norm_gated(o, covered(z, cu_seqlens), norm_weight, eps=eps, activation=activation)
     return y, (conv_state, state)

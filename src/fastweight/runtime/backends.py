@@ -115,6 +115,10 @@ class Engine(NamedTuple):
     def has_kernels(self) -> bool:
         return self.proven or runs_unproven_kernels
 
+    def runs_at_full_speed(self, x: Tensor) -> bool:
+        """On a GPU, the PyTorch back end is slower than a host's own kernels."""
+        return x.device.type != "cuda" or self.has_kernels
+
     def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
         """Plan a job on the first back end that takes it."""
         plan: Plan = p[0].plan

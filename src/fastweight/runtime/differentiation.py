@@ -81,7 +81,7 @@ class Differentiable:
             returns="Tensor[]",
         )
         register = functools.partial(torch.library.register_autograd, lib=LIBRARY)
-        register(self.forward_op.operator, self._differentiate, setup_context=self._save)
+        register(self.forward_op.operator, self._differentiate, setup_context=self._save_dispatched)
         register(self.backward_op.operator, _refuse_gradient)
         # The dispatcher would double the host's time for a call.
         self._train = _function(self.name, forward=self._run_and_save, backward=self._differentiate)
@@ -136,6 +136,9 @@ class Differentiable:
         outputs = replay_by_name(*look_up(self._record_training, inputs, {}))
         self._save(ctx, inputs, outputs)
         return outputs
+
+    def _save_dispatched(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        self._save(ctx, self.forward_op.from_schema(inputs), output)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         kept = output[self._returned :] if self.kept else ()

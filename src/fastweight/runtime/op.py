@@ -32,7 +32,8 @@ class Op:
     """`torch.ops.fastweight.<name>`. It takes a problem's fields, `others` and any forced back end.
 
     A problem is a named tuple of checked tensors and then options, and its first is never None.
-    The engine's `job`, `outputs` and `flops` take one, and then the others.
+    The engine's `job`, `outputs` and `flops` take one, and then the others. Its last `added_fields`
+    are newer than some exported programs, so the schema has them at its end, with None by default.
     """
 
     name: str
@@ -51,7 +52,13 @@ class Op:
         self._written = [list(kinds).index(field) for field in self.mutates]
         for letter, field in zip("abcdefgh", self.mutates, strict=False):
             types[field] = types[field].replace("Tensor", f"Tensor({letter}!)")
-        schema = f"({', '.join(f'{kind} {field}' for field, kind in types.items())})"
+        self._added = getattr(self.problem, "added_fields", 0)
+        self._first_added, self._released = (
+            len(x) - self._added for x in (self.problem._fields, kinds)
+        )
+        added = self.problem._fields[self._first_added :]
+        declared = [f"{kind} {field}" for field, kind in types.items() if field not in added]
+        schema = f"({', '.join(declared + [f'{types[field]} {field}=None' for field in added])})"
         # `torch.library.custom_op` would do, but it spends seconds on importing the compiler.
         LIBRARY.define(
             f"{self.name}{schema} -> {self.returns}", tags=(torch.Tag.pt2_compliant_tag,)
@@ -60,11 +67,20 @@ class Op:
         packet = getattr(torch.ops.fastweight, self.name)
         self.operator = packet.default
         torch.library.register_fake(self.operator, self._fake, lib=LIBRARY)
-        _FLOP_FORMULAS[packet] = lambda *arguments, **_: self.flops(*self.split(arguments[:-1]))
+        _FLOP_FORMULAS[packet] = lambda *arguments, **_: self.flops(*self._unforced(arguments))
         unstable.share_flop_formulas(_FLOP_FORMULAS)
 
+    def from_schema(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With the problem's fields together. The dispatcher drops defaults from the end."""
+        first, beyond = self._first_added, self._released
+        added = (*arguments[beyond:], *[None] * self._added)[: self._added]
+        return *arguments[:first], *added, *arguments[first:beyond]
+
+    def _unforced(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self.split(self.from_schema(arguments)[:-1])
+
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The operator's arguments, with the problem's fields joined."""
+        """A problem's fields and then others, with those fields joined."""
         count = len(self.problem._fields)
         return self.problem(*arguments[:count]), *arguments[count:]
 
@@ -81,10 +97,10 @@ class Op:
         return results[0] if self.returns == _ALONE else self.packed(first, results)
 
     def _fake(self, *arguments: Any) -> Any:
-        return self._for_dispatcher(arguments[0], self.outputs(*self.split(arguments[:-1])))
+        return self._for_dispatcher(arguments[0], self.outputs(*self._unforced(arguments)))
 
     def _record(self, *arguments: Any) -> Any:
-        return self.serve(*self.split(arguments))
+        return self.serve(*self.split(self.from_schema(arguments)))
 
     def _run(self, *arguments: Any) -> Any:
         replay, tensors = look_up(self._record, arguments, {}, subclasses=True)
@@ -106,5 +122,5 @@ class Op:
             return self.serve(p, *arguments)
         if not torch.compiler.is_compiling():
             unstable.share_flop_formulas(_FLOP_FORMULAS)
-        results = self.operator(*p, *arguments)
+        results = self.operator(*p[: self._first_added], *arguments, *p[self._first_added :])
         return (results,) if self.returns == _ALONE else results

@@ -14,7 +14,7 @@ from fastweight.testing.inputs import DTYPES, Arguments, Noise, describe_lengths
 
 @dataclass(frozen=True)
 class DeltaCase(DifferentiableCase):
-    """A call of `chunk_gated_delta_rule`, or of a recurrent form."""
+    """A call of `chunk_gated_delta_rule` or `chunk_kda`, or of a recurrent form."""
 
     lengths: tuple[int, ...]
     key_heads: int = 16
@@ -26,7 +26,9 @@ class DeltaCase(DifferentiableCase):
     packed: bool = True  # else the lengths are equal, and a dense batch
     state_v_first: bool = False
     recurrent: bool = False
-    channel_gate: bool = False  # KDA, which has only the recurrent form
+    channel_gate: bool = False  # KDA
+    lower_bound: float | None = None  # of fused gates
+    hard_share: float = 0.0  # of the gates, which then average about -10
     reference = staticmethod(reference.gated_delta_rule)
 
     @property
@@ -35,7 +37,7 @@ class DeltaCase(DifferentiableCase):
 
     @property
     def function(self) -> str:
-        form = "fused_recurrent" if self.recurrent or self.channel_gate else "chunk"
+        form = "fused_recurrent" if self.recurrent else "chunk"
         return f"{form}_{'kda' if self.channel_gate else 'gated_delta_rule'}"
 
     def __str__(self) -> str:
@@ -47,6 +49,8 @@ class DeltaCase(DifferentiableCase):
             "kda": self.channel_gate,
             "recurrent": self.recurrent,
             "fused": self.fused,
+            "bounded": self.lower_bound is not None,
+            f"{self.hard_share:.0%} hard": self.hard_share > 0,
             "dense": not self.packed,
             "v-first": self.state_v_first,
         }
@@ -67,7 +71,10 @@ class DeltaCase(DifferentiableCase):
         dims = self.key_dim, self.value_dim
         state = randn(number, heads, *(dims[::-1] if self.state_v_first else dims))
         options: Arguments = {"output_final_state": True}
+        hard = torch.special.ndtr(randn(*g.shape)) < self.hard_share if self.hard_share else None
         if self.fused:
+            g = g if hard is None else g + 200 * hard
+            options |= {} if self.lower_bound is None else {"lower_bound": self.lower_bound}
             options |= {"A_log": randn(heads) - 3, "dt_bias": randn(*gates).flatten()}
             options |= dict.fromkeys(
                 ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"),
@@ -77,6 +84,7 @@ class DeltaCase(DifferentiableCase):
             q, k = normalize(q, dim=-1), normalize(k, dim=-1)
             g, beta = logsigmoid(g) / 16, beta.sigmoid()
             g[:, :, ::4] = 0
+            g = g if hard is None else g.where(~hard, 200 * g - 1)
         if self.packed:
             options["cu_seqlens"] = torch.tensor([0, *accumulate(self.lengths)], device=device)
         if self.state_v_first:

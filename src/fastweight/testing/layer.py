@@ -16,7 +16,7 @@ CONVOLUTION, NORM, MIXER = "causal_conv1d", "rms_norm_gated", "gated_delta_mixer
 
 @dataclass(frozen=True)
 class LayerCase(DifferentiableCase):
-    """A call of `function` as a Gated DeltaNet layer of these sizes makes it."""
+    """A call of `function` as a layer of these sizes makes it."""
 
     function: str
     lengths: tuple[int, ...]
@@ -30,6 +30,7 @@ class LayerCase(DifferentiableCase):
     width: int = 4
     states: bool = True  # and the convolution's bias, which the published models lack
     fused: bool = True  # as in a `DeltaCase`. The mixer always is
+    channel_gate: bool = False  # KDA
     model = "gdn"
 
     @property
@@ -47,6 +48,7 @@ class LayerCase(DifferentiableCase):
             f"dims {self.key_dim}/{self.value_dim}": (self.key_dim, self.value_dim) != (128, 128),
             f"width {self.width}": self.width != 4,
             self.dtype: self.dtype != "bf16",
+            "kda": self.channel_gate,
             "dense": not self.packed,
             "v-first": self.state_v_first,
             "stateless": not self.states and self.function != NORM,
@@ -78,14 +80,15 @@ class LayerCase(DifferentiableCase):
             dims = (self.key_dim, self.value_dim)[:: -1 if self.state_v_first else 1]
             options |= dict(zip(MIXER_STATES, (history, randn(number, heads, *dims)), strict=True))
             options["conv_bias"] = bias
+        gates = (heads, self.key_dim)[: 1 + self.channel_gate]
         return {
             "qkv": x,
             "z": randn(*values).to(dtype),
-            "a": randn(*tokens, heads).to(dtype),
+            "a": randn(*tokens, *gates).to(dtype),
             "b": randn(*tokens, heads).to(dtype),
             "conv_weight": weight,
             "A_log": randn(heads) - 3,
-            "dt_bias": randn(heads),
+            "dt_bias": randn(*gates).flatten(),
             "norm_weight": norm_weight,
             "key_dim": self.key_dim,
             "state_v_first": self.state_v_first,

@@ -43,7 +43,9 @@ _TREES: list[Changes] = [{"lengths": (20,)}, {"lengths": (40,)}]
 _DELTA, _DRAFTS = DeltaCase(_RAGGED, 1, 2), DeltaCase((0, 5, 1, 0, 3), 1, 2)
 _SMALL_MIXED = DeltaCase((700, 37, 1, 286), 4, 8, dtype="fp32")
 _STEP = DeltaCase((1,), 16, 16, dtype="fp32", packed=False, recurrent=True)
-_KDA = DeltaCase((1,) * 32, 32, 32, fused=True, packed=False, channel_gate=True)
+_KDA = DeltaCase((1,) * 32, 32, 32, fused=True, packed=False, channel_gate=True, recurrent=True)
+_LONG_KDA = DeltaCase((4096,) * 8, 32, 32, fused=True, channel_gate=True)
+_BOUNDED: Changes = {"fused": True, "lower_bound": -5.0}
 _CHUNKED = Record(
     _DELTA,
     "chunked",
@@ -51,6 +53,7 @@ _CHUNKED = Record(
         _LONG,
         {"lengths": (1, 200), "fill": True},
         _FUSED,
+        _BOUNDED,
         {"key_dim": 64, "value_dim": 64, "dtype": "fp16", **_FUSED},
         {"value_heads": 3, "key_dim": 100, "value_dim": 48, "fused": True},
         {"value_heads": 1, "key_dim": 256, "value_dim": 512},
@@ -117,16 +120,35 @@ _DENSE: Changes = {"lengths": (70,), "packed": False, "fill": True}  # which tak
 _ALL = [
     _CHUNKED,
     Record(
+        _DELTA.but(channel_gate=True),
+        "kda",
+        paths=[{}, {"hard_share": 0.1}],
+        others=[
+            _LONG,
+            _FUSED,
+            _BOUNDED | {"key_dim": 64, "value_dim": 64, "dtype": "fp16"},
+            {"value_heads": 3, "key_dim": 100, "value_dim": 48, "fused": True},
+            {"lengths": (67, 67), "dtype": "fp32", "packed": False},
+        ],
+        on_gpu=[
+            *(_LONG_KDA.but(lengths=x) for x in [(4096,) * 8, (32768,), _MIXED]),
+            *(_LONG_KDA.but(**x) for x in (_BOUNDED, {"fused": False})),
+            *(_LONG_KDA.but(hard_share=share) for share in (0.1, 1)),
+            *(_LONG_KDA.but(key_heads=heads, value_heads=heads) for heads in (12, 96)),
+        ],
+        on_cpu=[DeltaCase((1024,), 8, 8, dtype="fp32", channel_gate=True)],
+    ),
+    Record(
         _DELTA.but(recurrent=True, **_SHORT),
         "recurrent",
         paths=[_SHORT],
         on_cpu=[_STEP.but(lengths=(1,) * number) for number in (1, 16)],
     ),
     Record(
-        _DELTA.but(channel_gate=True, **_SHORT),
+        _DELTA.but(channel_gate=True, recurrent=True, **_SHORT),
         "recurrent",
         paths=[{}, _MANY, {"lengths": (1,)}],
-        others=[_FUSED],
+        others=[_FUSED, _BOUNDED],
         on_gpu=[_KDA],
         on_cpu=[_KDA.but(lengths=(1,) * number, dtype="fp32") for number in (1, 16)],
     ),
@@ -140,7 +162,7 @@ _ALL = [
     _serving(COMMIT, [{"lengths": (9, 9)}], [_served(COMMIT, 32, 16)]),
     _layer(CONVOLUTION, others=[_ODD, _PLAIN], largest=[{"dtype": "fp32"}]),
     _layer(NORM, others=[_ODD], largest=[{"value_dim": 8192, "dtype": "fp32"}]),
-    _layer(MIXER, paths=[{}, _SHORT], others=[_ODD, _PLAIN]),
+    _layer(MIXER, paths=[{}, _SHORT], others=[_ODD, _PLAIN, {"channel_gate": True}]),
     *_diagonal(
         DiagonalCase("rwkv6", _RAGGED, 2, 64, 64, packed=True),
         [_RWKV6, _RWKV6.but(hard=True), _RWKV6.but(recurrent=True), _LONG_RWKV6],

@@ -107,7 +107,7 @@ def serve(task: str, arguments: Arguments, wrap: Wrapper = lambda f: f) -> Tenso
 
 def exact_tree(arguments: Arguments) -> tuple[Tensor, list[list[Tensor]]]:
     """An update by the fp64 token loop: o, and each sequence's state after each token."""
-    names = {"scale", "A_log", "dt_bias", "allow_neg_eigval", "state_v_first"}
+    names = {"scale", "A_log", "dt_bias", "lower_bound", "allow_neg_eigval", "state_v_first"}
     options = {n: x for n, x in arguments.items() if n in names or n.startswith("use_")}
     loop: Any = functools.partial(reference.gated_delta_rule, **options)
     tokens = [arguments[name].double().flatten(0, 1) for name in _TOKENWISE]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastweight.engines.delta.bounded import through_bound, without_bound
 from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.problem import Gradients, Problem
@@ -32,7 +33,8 @@ def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
 
 class Call:
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
-        self.plan, self.p = plan, p
+        self.plan, self._given = plan, p
+        self.p = p = without_bound(p)
         self.q, self.k, self.v, self.d_out = map(strided, (p.q, p.k, p.v, d_out))
         self.initial, self.gates = strided(p.initial_state, STATE_ROWS), gates_of(p)
         (_, self.tokens, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
@@ -80,4 +82,5 @@ class Call:
             for index, x in enumerate((p.A_log, p.dt_bias))
         )
         d_state = None if d_initial is None else d_initial.data
-        return Gradients(dq.data, dk.data, dv.data, dg, d_beta, d_state, d_A_log, d_dt_bias)
+        d = Gradients(dq.data, dk.data, dv.data, dg, d_beta, d_state, d_A_log, d_dt_bias)
+        return through_bound(self._given, d)

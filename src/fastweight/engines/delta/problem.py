@@ -9,7 +9,7 @@ from torch import Tensor
 class Problem(NamedTuple):
     """Checked arguments. The first eight are differentiable, in the order of `Gradients`.
 
-    The step engine also takes g `[B, T, Hv, K]` with `dt_bias` `[Hv * K]`, and beta like v.
+    For KDA, g is `[B, T, Hv, K]` and `dt_bias` `[Hv * K]`. The step engine also takes beta like v.
     """
 
     q: Tensor  # [B, T, Hk, K]
@@ -26,6 +26,9 @@ class Problem(NamedTuple):
     beta_ceiling: int | None = None  # beta is this times the sigmoid of what is given
     state_v_first: bool = False
     batch_invariant: bool | None = None  # None leaves it to the environment
+    lower_bound: float | None = None  # a raw gate is this times a sigmoid, and not a softplus
+
+    added_fields = 1  # type: ignore[misc]
 
     @property
     def sequences(self) -> int:

@@ -20,8 +20,9 @@ _CPU_CHUNK, _DEVICE_CHUNK = 32, 64
 class _Walk:
     """A problem cut into visits, with its gates activated, in the working dtype."""
 
-    def __init__(self, p: Problem, has_final: bool) -> None:
-        self.p, self.dtype = p, p.state_dtype
+    def __init__(self, p: Problem, has_final: bool, kind: Any = Chunk) -> None:
+        """`kind` is a class with the methods of `Chunk`."""
+        self.p, self.dtype, self.kind = p, p.state_dtype, kind
         batch, tokens, self.heads, value_dim = p.v.shape
         self.group = self.heads // p.k.shape[2]
         lanes, self.length = batch, _DEVICE_CHUNK
@@ -51,7 +52,7 @@ class _Walk:
         gate, beta = self.read(visit, self.gate), self.read(visit, self.beta)
         if k.device.type == "cpu":  # four products read it, and strided rows collide in the cache
             k = k.contiguous()
-        return Chunk(q, k, gate.contiguous(), beta.contiguous(), self.p.query_scale)
+        return self.kind(q, k, gate.contiguous(), beta.contiguous(), self.p.query_scale)
 
     def write_key_gradient(self, visit: Visit, x: Tensor, dx: Tensor, gradient: Tensor) -> None:
         """Undo what `chunk` did to q or k."""
@@ -87,19 +88,19 @@ class _Walk:
             visit.write_state(states, state)
 
 
-def _forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
-    walk = _Walk(p, want_final_state)
+def _forward(p: Problem, want_final_state: bool, kind: Any) -> tuple[Tensor, Tensor | None]:
+    walk = _Walk(p, want_final_state, kind)
     out, states = new_result(p.v, walk.visits), walk.working_states(p.initial_state)
     for visit, chunk, errors, state in walk.run(states):
         walk.write(visit, out, chunk.outputs(errors, state))
     return out, walk.user_layout(states).contiguous() if want_final_state else None
 
 
-def forward(p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+def forward(p: Problem, want_final_state: bool, kind: Any = Chunk) -> tuple[Tensor, Tensor | None]:
     """For batch invariance, a device takes a packed batch, in which all visits have one shape."""
     if has_groups(p):
-        return Groups(p).forward(lambda _, x: _forward(x, want_final_state), want_final_state)
-    out, final = _forward(p.packed() if p.batch_invariant else p, want_final_state)
+        return Groups(p).forward(lambda _, x: _forward(x, want_final_state, kind), want_final_state)
+    out, final = _forward(p.packed() if p.batch_invariant else p, want_final_state, kind)
     return out.view(p.v.shape), final
 
 
@@ -115,22 +116,22 @@ def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype)
     return torch.stack(incoming)[visits.clamp(max=len(incoming) - 1)].mT.to(dtype)
 
 
-def _backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+def _backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None, kind: Any) -> Gradients:
     """The forward pass is run again, keeping what is costly of each chunk."""
-    walk = _Walk(p, d_final_state is not None)
+    walk = _Walk(p, d_final_state is not None, kind)
     replay = walk.run(walk.working_states(p.initial_state))
     kept = [
-        (visit, chunk.inverse, errors, None if state is None else state.clone())
+        (visit, chunk.kept, errors, None if state is None else state.clone())
         for visit, chunk, errors, state in replay
     ]
     dq, dk, dv = (new_result(x, walk.visits) for x in (p.q, p.k, p.v))
     dg, d_beta = (x.new_zeros(x.shape) for x in (walk.gate, walk.beta))
     d_states = walk.working_states(d_final_state)
     while kept:
-        visit, inverse, errors, state = kept.pop()
+        visit, tiles, errors, state = kept.pop()
         d_state: Any = None if state is None else visit.read_state(d_states)
         merged = None if state is None else d_state.flatten(0, 1)
-        d = walk.chunk(visit).backward(inverse, errors, state, walk.read(visit, d_out), merged)
+        d = walk.chunk(visit).backward(tiles, errors, state, walk.read(visit, d_out), merged)
         if state is not None:
             visit.write_state(d_states, d_state)
         walk.write_key_gradient(visit, p.q, dq, d.q)
@@ -145,10 +146,14 @@ def _backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradie
     return Gradients(dq, dk, dv, dg, d_beta, d_initial, d_A_log, d_dt_bias)
 
 
-def backward(p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+def backward(
+    p: Problem, d_out: Tensor, d_final_state: Tensor | None, kind: Any = Chunk
+) -> Gradients:
     if has_groups(p):
-        return Groups(p).backward(lambda _, *x: _backward(*x), d_out, d_final_state)
+        return Groups(p).backward(
+            lambda _, x, do, ds: _backward(x, do, ds, kind), d_out, d_final_state
+        )
     if not p.batch_invariant:
-        return _backward(p, d_out, d_final_state)
-    d = _backward(p.packed(), d_out.flatten(0, 1)[None], d_final_state)
+        return _backward(p, d_out, d_final_state, kind)
+    d = _backward(p.packed(), d_out.flatten(0, 1)[None], d_final_state, kind)
     return Gradients._make([*(dx.view_as(x) for dx, x in zip(d[:5], p[:5], strict=True)), *d[5:]])

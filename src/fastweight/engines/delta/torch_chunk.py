@@ -20,7 +20,7 @@ class ChunkGradients(NamedTuple):
     beta: Tensor
 
 
-def _row_dot(a: Tensor, b: Tensor) -> Tensor:
+def row_dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1)
 
 
@@ -50,16 +50,17 @@ class Chunk:
         self.key_key = torch.bmm(k, k.mT)
 
     @cached_property
-    def inverse(self) -> Tensor:
+    def kept(self) -> Tensor:
+        """The inverse, which the backward pass does not compute twice."""
         return invert_unit_lower(self.key_key * self.reach)
 
     def errors(self, v: Tensor, state: Tensor | None) -> Tensor:
         """How far each value is from what the state, as that token finds it, predicts."""
         if state is None:
-            return torch.bmm(self.inverse, v)
+            return torch.bmm(self.kept, v)
         residual = torch.bmm(self.k, state)
         torch.addcmul(v, residual, self.from_start, value=-1, out=residual)
-        return torch.bmm(self.inverse, residual)
+        return torch.bmm(self.kept, residual)
 
     def outputs(self, errors: Tensor, state: Tensor | None) -> Tensor:
         scores = torch.bmm(self.q, self.k.mT).mul_(self.reach)
@@ -87,7 +88,7 @@ class Chunk:
         d_errors = (
             torch.zeros_like(errors) if d_state is None else torch.bmm(k, d_state).mul_(self.to_end)
         )
-        feeds_state = _row_dot(d_errors, errors)
+        feeds_state = row_dot(d_errors, errors)
         d_errors.mul_(beta[:, :, None]).baddbmm_((query_key * self.reach).mT, d_out)
         dv = torch.bmm(inverse.mT, d_errors)
 
@@ -105,7 +106,7 @@ class Chunk:
         if state is not None and d_state is not None:
             read_out, read_residual = d_out.mul_(self.from_start), dv * -self.from_start
             dq_state, dk_state = torch.bmm(read_out, state.mT), torch.bmm(read_residual, state.mT)
-            dg += (_row_dot(dq_state, q) + _row_dot(dk_state, k)).flip(1).cumsum(1).flip(1)
+            dg += (row_dot(dq_state, q) + row_dot(dk_state, k)).flip(1).cumsum(1).flip(1)
             dq += dq_state
             dk.add_(dk_state).baddbmm_(errors * self.write, d_state.mT)
             dg += state.mul_(d_state.mul_(self.carry)).sum((1, 2))[:, None]

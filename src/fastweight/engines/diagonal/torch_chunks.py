@@ -31,7 +31,10 @@ class _Level(NamedTuple):
 
 
 class Chunks:
-    """The keys and decays of some chunks. With a bonus, a token reads before its own gate."""
+    """The keys and decays of some chunks. With a bonus, a token reads before its own gate.
+
+    Queries may have a further first axis, for several readers of the same keys.
+    """
 
     def __init__(self, k: Tensor, g: Tensor, bonus: Tensor | None) -> None:
         self.k, self.exclusive = k, bonus is not None
@@ -70,12 +73,13 @@ class Chunks:
         """From those of `q * read` and the scores. The readers' share is added to any `dg`."""
         dq = d_read * self.read
         if q is not None and dg is not None:
-            dg += self._crossed_by_readers(q * dq)
+            dg += self._crossed_by_readers((q * dq).sum_to_size(dg.shape))
         for half, read, write in self.levels:
             part = (_straddling(d_scores, half) @ (_earlier(self.k, half) * write)).mul_(read)
             _later(dq, half).add_(part)
             if q is not None and dg is not None:
-                _later(dg, half).add_(self._crossed_by_readers(part.mul_(_later(q, half))))
+                paths = part.mul_(_later(q, half)).sum_to_size(read.shape)
+                _later(dg, half).add_(self._crossed_by_readers(paths))
         return dq.addcmul_(d_scores.diagonal(dim1=-2, dim2=-1)[..., None], self.own_key)
 
     def key_gradient(self, d_write: Tensor, d_scores: Tensor, q: Tensor, dg: Tensor) -> Tensor:
@@ -83,7 +87,8 @@ class Chunks:
         dk = d_write * self.write
         dg += self._crossed_by_writers(self.k * dk)
         for half, read, write in self.levels:
-            part = (_straddling(d_scores, half).mT @ (_later(q, half) * read)).mul_(write)
+            part = _straddling(d_scores, half).mT @ (_later(q, half) * read)
+            part = part.sum_to_size(write.shape).mul_(write)
             _earlier(dk, half).add_(part)
             _earlier(dg, half).add_(self._crossed_by_writers(part.mul_(_earlier(self.k, half))))
         return dk

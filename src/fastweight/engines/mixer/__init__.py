@@ -1,1 +1,1 @@
-"""All that lies between the projections of a Gated DeltaNet layer."""
+"""All that lies between the projections of a Gated DeltaNet or KDA layer."""

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from fastweight.engines.conv import operator as conv
 from fastweight.engines.conv.operator import CONVOLUTION
-from fastweight.engines.delta.operator import CHUNKED
+from fastweight.engines.kda import operator as kda
 from fastweight.engines.mixer.problem import Gradients, Problem
 from fastweight.engines.norm import operator as norm
 from fastweight.engines.norm.operator import GATED_NORM
-from fastweight.engines.step.operator import RECURRENT
+from fastweight.engines.step.operator import RECURRENT, chunked_form
 from fastweight.runtime.differentiation import Differentiable
 
 
-def runs_at_full_speed(x: Tensor) -> bool:
-    """On a GPU, the convolution and the norm in PyTorch are slower than a host's own kernels."""
-    return not x.is_cuda or (conv.ENGINE.has_kernels and norm.ENGINE.has_kernels)
+def runs_at_full_speed(x: Tensor, per_channel: bool = False) -> bool:
+    engines = [conv.ENGINE, norm.ENGINE, *[kda.ENGINE] * per_channel]
+    return all(engine.runs_at_full_speed(x) for engine in engines)
 
 
 def _forward(p: Any, want_final_state: bool, forced: str | None) -> tuple[Any, ...]:
@@ -29,7 +29,7 @@ def _forward(p: Any, want_final_state: bool, forced: str | None) -> tuple[Any, .
     # The recurrent form takes long sequences by chunks itself, but not under batch invariance.
     invariant = settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
     is_slow_walk = p.qkv.device.type == "cpu" and p.z.shape[0] * p.z.shape[1] > rule.sequences
-    form = CHUNKED if invariant or is_slow_walk else RECURRENT
+    form = chunked_form(rule) if invariant or is_slow_walk else RECURRENT
     o, recurrent_state = form.forward_op.serve(rule, want_final_state, forced)
     (y,) = GATED_NORM.forward_op.serve(p.norm(o), False, forced)
     return y, conv_state, recurrent_state, o
@@ -45,7 +45,8 @@ def _backward(
 ) -> Gradients:
     d_norm = GATED_NORM.backward_op.serve(p.norm(o), d_out, forced)
     convolved, _ = CONVOLUTION.forward_op.serve(p.convolution(), False, forced)
-    d_rule = CHUNKED.backward_op.serve(p.rule(convolved), d_norm.x, d_recurrent_state, forced)
+    rule = p.rule(convolved)
+    d_rule = chunked_form(rule).backward_op.serve(rule, d_norm.x, d_recurrent_state, forced)
     runs = tuple(d.reshape((*d.shape[:2], d.shape[2] * d.shape[3])) for d in d_rule[:3])
     d_conv = CONVOLUTION.backward_op.serve(p.convolution(), runs, d_conv_state, forced)
     return Gradients(

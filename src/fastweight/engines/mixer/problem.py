@@ -14,7 +14,7 @@ class Problem(NamedTuple):
 
     qkv: Tensor  # [B, T, 2 * Hk * K + Hv * V]
     z: Tensor  # [B, T, Hv, V]
-    a: Tensor  # [B, T, Hv], raw if there is an A_log
+    a: Tensor  # [B, T, Hv] or [B, T, Hv, K], raw if there is an A_log
     b: Tensor  # [B, T, Hv]
     conv_weight: Tensor
     conv_bias: Tensor | None
@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     silu: bool  # of the norm's gate
     state_v_first: bool
     batch_invariant: bool | None
+    lower_bound: float | None
 
     @property
     def flops(self) -> int:
@@ -62,6 +63,7 @@ class Problem(NamedTuple):
             beta_ceiling=self.beta_ceiling,
             state_v_first=self.state_v_first,
             batch_invariant=self.batch_invariant,
+            lower_bound=self.lower_bound,
         )
 
     def norm(self, o: Tensor) -> norm.Problem:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Gradients, Problem
+from fastweight.engines.kda import operator as kda
 from fastweight.engines.step import torch_backend, torch_gradients
 from fastweight.engines.step.request import Request, check_indices, check_real_gates
 from fastweight.runtime.backends import Engine, in_pytorch
@@ -30,18 +31,24 @@ def _pool_op(name: str, *written: str) -> Op:
     return Op(name, Problem, Request.__annotations__, _POOLS, "serve", flops, mutates=written)
 
 
-def _has_chunked_form(p: Problem) -> bool:
-    return p.g.ndim == p.beta.ndim == 3
+def chunked_form(p: Problem) -> Differentiable:
+    return CHUNKED if p.g.ndim == 3 else kda.KDA
+
+
+def _gains_from_chunks(p: Problem) -> bool:
+    """None take a beta per channel. On a GPU, the walk's kernel beats chunks in PyTorch."""
+    return p.beta.ndim == 3 and (p.g.ndim == 3 or kda.ENGINE.runs_at_full_speed(p.v))
 
 
 def _forward(p: Any, want_final_state: bool, forced: str | None) -> Any:
     """Long sequences go by chunks. A layer's first call compiles both ways."""
     plan, arguments = p.v.plan, (p, want_final_state, forced)
-    walk, by_chunks = functools.partial(Op.serve, RECURRENT.forward_op), CHUNKED.forward_op.serve
+    walk = functools.partial(Op.serve, RECURRENT.forward_op)
+    by_chunks = chunked_form(p).forward_op.serve
     invariant = (
         plan.settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
     )
-    if invariant or not _has_chunked_form(p):
+    if invariant or not _gains_from_chunks(p):
         return walk(*arguments)
     is_long = p.v.shape[0] * p.v.shape[1] > _MOST_WALKED * p.sequences
     plan.record(walk if is_long else by_chunks, *arguments, when=False)
@@ -49,9 +56,9 @@ def _forward(p: Any, want_final_state: bool, forced: str | None) -> Any:
 
 
 def _backward(p: Problem, d_out: Tensor, d_state: Tensor | None, forced: str | None) -> Gradients:
-    """No kernel has the gradients of a gate or beta per channel, whichever back end is forced."""
-    if _has_chunked_form(p):
-        return CHUNKED.backward_op.serve(p, d_out, d_state, forced)
+    """No kernel has the gradients of a beta per channel, whichever back end is forced."""
+    if p.beta.ndim == 3:
+        return chunked_form(p).backward_op.serve(p, d_out, d_state, forced)
     return in_pytorch(torch_gradients.backward, p, d_out, d_state, like=p.empty_gradients())
 
 

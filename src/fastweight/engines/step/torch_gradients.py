@@ -1,4 +1,4 @@
-"""Gradients by the token loop in reverse, for gates or beta per channel. Any device."""
+"""Gradients by the token loop in reverse, for a beta per channel. Any device."""
 
 import math
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastweight.engines.delta.bounded import without_bound
 from fastweight.engines.delta.config import MAX_KEY_DIM
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step import config
@@ -47,7 +48,11 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
     target, v_first, programs = target_of(p.v.device), p.state_v_first, p.sequences * p.v.shape[2]
     c = _config(p, r, target)
     shared: dict[str, Any] = {name: strided(getattr(p, name)) for name in "qkv"}
-    shared |= {"gates": gates_of(p), "sequences": sequences_of(p, 0), "scale": p.query_scale}
+    shared |= {
+        "gates": gates_of(without_bound(p)),
+        "sequences": sequences_of(p, 0),
+        "scale": p.query_scale,
+    }
     shared |= {"out": strided(r.out), "pool": pool_of(r.pool, v_first)}
     shared |= {"slots": indices_of(r.slots), "parents": indices_of(r.parents)}
     written = {"final": pool_of(r.final, v_first), "snapshots": pool_of(r.token_states, v_first)}
