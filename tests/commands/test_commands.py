@@ -198,6 +198,7 @@ def test_startup_costs(capfd):
 def test_a_stack_of_layers(capsys, monkeypatch):
     pytest.importorskip("transformers")
     small = {"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 32}
+    small["initializer_range"] = 0.2  # or the mixer's share would round away
     monkeypatch.setattr(stack, "_SIZES", stack._SIZES | small)
     monkeypatch.setattr(stack, "_BATCHES", {"cpu": [(2, 3)]})
     assert cli.main(["bench", "--stack", "--device", "cpu"]) == 0

@@ -19,7 +19,7 @@ from triton._C.libtriton import amd, nvidia
 
 from fastweight import use_backend
 from fastweight.runtime import backends, compile, plan
-from fastweight.runtime.buffer import with_tensors
+from fastweight.runtime.buffer import buffers_in, with_tensors
 from fastweight.runtime.miscompiles import dump, miscompiled_in
 from fastweight.testing.records import RECORDS
 
@@ -113,8 +113,12 @@ def _lay_out(kernel):
 
 
 def _check_choice(kernel, grid, arguments, tensors):
-    """In place of a launch. Triton looks at the tensors afresh, and must pick the same kernel."""
-    if kernel.compiled is not None:
+    """In place of a launch. Triton looks at the tensors afresh, and must pick the same kernel.
+
+    A view of an empty tensor has no address to judge by.
+    """
+    is_empty = any(x.take and not x.numel() for x in buffers_in((*arguments.values(),)))
+    if kernel.compiled is not None and not is_empty:
         with mock.patch.object(
             kernel, "_example", {n: with_tensors(x, tensors) for n, x in arguments.items()}
         ):

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -104,7 +105,15 @@ class Buffer:
         return self._viewed(lambda x: x[index])
 
     def reshape(self, shape: Sequence[int]) -> "Buffer":
-        return self if self.shape == shape else self._viewed(lambda x: x.reshape(shape))
+        """A leading axis of size 1 keeps its stride, as kernels are specialised by strides."""
+        if self.shape == shape:
+            return self
+        result = self._viewed(lambda x: x.reshape(shape))
+        if result.index == self.index:
+            pairs = zip(self.shape[:-1], result.shape, strict=False)
+            same = len([*takewhile(lambda sizes: sizes[0] == sizes[1], pairs)])
+            result.strides = (*self.strides[:same], *result.strides[same:])
+        return result
 
     def expand(self, *shape: int) -> "Buffer":
         return self._viewed(lambda x: x.expand(shape))

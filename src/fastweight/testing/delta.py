@@ -74,8 +74,13 @@ class DeltaCase(DifferentiableCase):
         hard = torch.special.ndtr(randn(*g.shape)) < self.hard_share if self.hard_share else None
         if self.fused:
             g = g if hard is None else g + 200 * hard
-            options |= {} if self.lower_bound is None else {"lower_bound": self.lower_bound}
             options |= {"A_log": randn(heads) - 3, "dt_bias": randn(*gates).flatten()}
+            if self.lower_bound is not None:  # or all gates would be half of it
+                options["lower_bound"], options["A_log"] = (
+                    self.lower_bound,
+                    (options["A_log"] + 3) / 4,
+                )
+                options["dt_bias"] -= 5
             options |= dict.fromkeys(
                 ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"),
                 True,

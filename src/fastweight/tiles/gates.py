@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from fastweight.tiles.activations import sigmoid
 from fastweight.tiles.scalars import Scalars, load_scalars, scalars
 from fastweight.tiles.sequences import Span
 
@@ -50,6 +51,35 @@ def activate_gate(
         slope = rate * tl.sigmoid(gate)
         gate = tl.where(present, rate * _softplus(gate), 0.0)
     return gate, slope
+
+
+@triton.jit
+def activate_channel_gates(
+    gates: Gates,
+    stored: tl.tensor,
+    head: tl.tensor,
+    channels: tl.tensor,
+    present: tl.tensor,
+    bound: tl.tensor | None,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The same for a tile of gates per channel, and also the derivative by `A_log`."""
+    gate, slope, by_rate = stored, 1.0, 0.0
+    if gates.A_log is not None:
+        raw = stored.to(tl.float32)
+        if gates.dt_bias is not None:
+            bias = tl.load(gates.dt_bias + head * C.key_dim + channels, channels < C.key_dim, 0.0)
+            raw += bias.to(tl.float32)
+        if bound is None:
+            unbiased = Gates(gates.g, gates.beta, gates.A_log, None)
+            gate, slope = activate_gate(unbiased, raw, head, present)
+            by_rate = gate
+        else:
+            rate = tl.exp(tl.load(gates.A_log + head).to(tl.float32))
+            gate = tl.where(present, bound * sigmoid(rate * raw), 0.0)
+            slope = gate * rate * sigmoid(-rate * raw)
+            by_rate = tl.where(slope == 0, 0.0, slope * raw)  # raw may be infinite
+    return gate, slope, by_rate
 
 
 @triton.jit

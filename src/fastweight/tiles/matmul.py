@@ -1,4 +1,4 @@
-"""The matrix product that every kernel uses."""
+"""The matrix products that every kernel uses."""
 
 import triton
 import triton.language as tl
@@ -42,3 +42,29 @@ def tf32_matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None
     # Rounding would carry the GPU's own NaN, which has every bit set but the sign, over into -0.
     a = tl.minimum(a.to(tl.int32, bitcast=True), 0x7FC00000).to(tl.float32, bitcast=True)
     return tl.dot(nearest_tf32(a), b.to(tl.float32), accumulator, input_precision="tf32")
+
+
+@triton.jit
+def rounded(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """An operand of `pair_product`."""
+    if C.pairs == "bf16":
+        x = x.to(tl.bfloat16)
+    elif C.pairs == "tf32":
+        x = nearest_tf32(x)
+    return x
+
+
+@triton.jit
+def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.constexpr) -> tl.tensor:
+    """A product among a chunk's tokens, in the precision `C.pairs`."""
+    if C.pairs == "tf32" and is_cuda():
+        product = tl.dot(a, b, total, input_precision="tf32")
+    else:
+        product = matmul(a, b, total)
+    return product
+
+
+@triton.jit
+def diagonal(square: tl.tensor) -> tl.tensor:
+    index = tl.arange(0, square.shape[0])
+    return tl.sum(tl.where(index[:, None] == index[None, :], square, 0.0), 1)

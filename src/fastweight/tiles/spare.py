@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fastweight.tiles.integers import reveal
+from fastweight.tiles.scalars import Scalars
 from fastweight.tiles.sequences import Sequences, load_offset
 from fastweight.tiles.strided import Strided, row_address
 
@@ -42,3 +43,8 @@ def clear_spare_tokens(
     if x is not None and sequences.offsets is not None:
         LANES: tl.constexpr = 1024 if WIDTH % 8 == 0 else 128  # whole vectors, or few addresses
         clear_tokens(x, sequences, first_spare_token(sequences), tl.arange(0, LANES), HEADS, WIDTH)
+
+
+@triton.jit
+def clear_spare_scalars(x: Scalars, sequences: Sequences, HEADS: tl.constexpr) -> None:
+    clear_spare_tokens(Strided(x.data, x.batch, x.token, x.head, 1), sequences, HEADS, 1)

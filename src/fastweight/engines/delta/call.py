@@ -34,7 +34,8 @@ def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
 class Call:
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
         self.plan, self._given = plan, p
-        self.p = p = without_bound(p)
+        per_channel = p.g.ndim == 4
+        self.p = p = p._replace(g=strided(p.g).data) if per_channel else without_bound(p)
         self.q, self.k, self.v, self.d_out = map(strided, (p.q, p.k, p.v, d_out))
         self.initial, self.gates = strided(p.initial_state, STATE_ROWS), gates_of(p)
         (_, self.tokens, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
@@ -43,7 +44,9 @@ class Call:
         aligned = self.number * heads * -(-value_dim // 128) <= _MOST_DESCRIBED
         aligned &= all(map(fits_tma, (self.q, self.k, self.v, self.d_out or self.v)))
         sizes = key_heads, heads, key_dim, value_dim
-        self.layer = Layer(*sizes, p.v.dtype, p.normalize, p.beta_ceiling, p.state_v_first, aligned)
+        self.layer = Layer(
+            *sizes, p.v.dtype, p.normalize, p.beta_ceiling, p.state_v_first, aligned, per_channel
+        )
 
     def cut_into_chunks(self, chunk: int) -> None:
         self.chunk = chunk

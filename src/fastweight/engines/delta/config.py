@@ -27,6 +27,7 @@ class Layer:
     beta_ceiling: int | None = None
     state_v_first: bool = False
     aligned: bool = True  # whether TMA can address q, k, v and the cotangent
+    channel_gate: bool = False  # KDA, which shares the scans
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +97,9 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
     wide_block = min(state_block * (2 if key_block <= 128 else 1), _tile_width(layer.value_dim))
 
     token_bytes = chunk * size  # of one channel
-    scan_stage = chunk * 2 * key_bytes + token_bytes * (value_block + 2 * chunk)
+    scan_stage = chunk * (2 + layer.channel_gate) * key_bytes + token_bytes * (
+        value_block + 2 * chunk
+    )
     resident = 2 * chunk * (key_bytes + 2 * token_bytes)  # q, k and their Gram matrices' gradients
     config = Config(
         **vars(layer),

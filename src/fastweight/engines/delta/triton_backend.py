@@ -1,6 +1,6 @@
 """The Triton back end: its buffers and launches."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,10 +16,22 @@ from fastweight.runtime.backends import require_width
 from fastweight.runtime.compile import Grid, Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
-from fastweight.tiles.strided import STATE_ROWS, strided
+from fastweight.tiles.strided import STATE_ROWS, Strided, strided
 
 
-class _Call(Call):
+class Scanned(NamedTuple):
+    """The results of the backward pass's scans."""
+
+    errors: Strided
+    dv: Strided
+    d_initial: Strided | None
+    states: Tensor  # that enter each chunk
+    d_states: Tensor  # of those that leave it
+
+
+class ScanCall(Call):
+    """KDA replaces `prepare`, and shares the rest."""
+
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
         require_width(p.q, MAX_KEY_DIM)
         super().__init__(plan, p, d_out)
@@ -35,11 +47,14 @@ class _Call(Call):
         c = self.config
         return self.per_chunk(c.value_heads, c.state_rows, c.state_width, self.layer.dtype)
 
+    def new_workspace(self) -> Tensor:
+        chunks, size = self.layer.value_heads * self.entries, self.layer.dtype.itemsize
+        return self.p.v.new_empty((prepared_elements(chunks, self.chunk, size),))
+
     def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
         """The arguments that all scans share. It may replace q and k by their unit rows."""
         c, dtype, q, k = self.config, self.layer.dtype, self.q, self.k
-        size = prepared_elements(c.value_heads * self.entries, c.chunk, dtype.itemsize)
-        workspace = self.p.v.new_empty((size,))
+        workspace = self.new_workspace()
         if c.stores_unit_rows:
             self.q, self.k = new_like(q.data), new_like(k.data)
         self.plan.launch(
@@ -77,17 +92,33 @@ class _Call(Call):
         q = self.q if "out" in results else None
         self.launch_scan(scan_forward, (programs, segments), q=q, **shared, **results)
 
+    def scan_both_ways(self, shared: dict[str, Any], d_final_state: Tensor | None) -> Scanned:
+        p, (states, d_states) = self.p, (self.new_states() for _ in range(2))
+        found = Scanned(
+            new_like(p.v), new_like(p.v), new_like(p.initial_state, STATE_ROWS), states, d_states
+        )
+        self.launch_scan(
+            scan_backward,
+            (self.schedule.programs, 2),
+            **shared,
+            **found._asdict(),
+            q=self.q,
+            d_out=self.d_out,
+            d_final=strided(d_final_state, STATE_ROWS),
+        )
+        return found
+
 
 def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the final state if it is wanted."""
     out, final = p.empty_results(want_final_state)
-    _Call(plan, p).scan(out=strided(out), final=strided(final, STATE_ROWS))
+    ScanCall(plan, p).scan(out=strided(out), final=strided(final, STATE_ROWS))
     return out, final
 
 
 def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: Any) -> Tensor:
     """See `operator.states_at`."""
-    call = _Call(plan, p)
+    call = ScanCall(plan, p)
     c, states = call.config, call.new_states()
     call.scan(states=states)
 
@@ -102,29 +133,21 @@ def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: 
 
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """All gradients."""
-    call = _Call(plan, p, d_out)
+    call = ScanCall(plan, p, d_out)
     c, factors, sums = call.config, call.new_vectors(FACTORS.value), call.new_vectors(SUMS.value)
-    shared = call.prepare(factors)
-    dq, dk, dv, errors = map(new_like, (p.q, p.k, p.v, p.v))
-    d_initial = new_like(p.initial_state, STATE_ROWS)
-    states, d_states = call.new_states(), call.new_states()
-    both = {"q": call.q, "d_out": call.d_out, "errors": errors, "dv": dv}
-    call.launch_scan(
-        scan_backward,
-        (call.schedule.programs, 2),
-        **shared,
-        **both,
-        d_final=strided(d_final_state, STATE_ROWS),
-        d_initial=d_initial,
-        states=states,
-        d_states=d_states,
+    errors, dv, d_initial, states, d_states = call.scan_both_ways(
+        call.prepare(factors), d_final_state
     )
+    dq, dk = new_like(p.q), new_like(p.k)
     plan.launch(
         chunk_gradients,
         Variant(c, c.gradient_warps),
         (call.entries * c.key_heads, 1),
-        **both,
+        q=call.q,
         k=call.k,
+        d_out=call.d_out,
+        errors=errors,
+        dv=dv,
         sequences=call.sequences,
         buffers=Buffers(factors, states, d_states, sums),
         dq=dq,

@@ -5,5 +5,5 @@ from fastweight.engines.kda import torch_backend
 from fastweight.runtime.backends import Engine
 from fastweight.runtime.differentiation import Differentiable
 
-ENGINE = Engine(torch_backend, {}, proven=False)
+ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"}, proven=False)
 KDA = Differentiable("kda", Problem, Gradients, ENGINE)

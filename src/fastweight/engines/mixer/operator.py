@@ -28,7 +28,9 @@ def _forward(p: Any, want_final_state: bool, forced: str | None) -> tuple[Any, .
     rule, settings = p.rule(convolved), p.qkv.plan.settings
     # The recurrent form takes long sequences by chunks itself, but not under batch invariance.
     invariant = settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
-    is_slow_walk = p.qkv.device.type == "cpu" and p.z.shape[0] * p.z.shape[1] > rule.sequences
+    requested = forced or settings.default_backend()
+    has_no_kernels = p.qkv.device.type == "cpu" and requested in ("auto", "torch")
+    is_slow_walk = has_no_kernels and p.z.shape[0] * p.z.shape[1] > rule.sequences
     form = chunked_form(rule) if invariant or is_slow_walk else RECURRENT
     o, recurrent_state = form.forward_op.serve(rule, want_final_state, forced)
     (y,) = GATED_NORM.forward_op.serve(p.norm(o), False, forced)

@@ -2,6 +2,9 @@
 
 A program holds a block of value channels of one head's state, transposed to `[values, keys]`. Each
 product is then the next one's left operand, and the chain never leaves the registers.
+
+For KDA, q and k come decayed by channel from their chunk's start, for each value head. `writers`
+are then the keys decayed to its end, and `carries` has each channel's decay over it.
 """
 
 import triton
@@ -13,6 +16,7 @@ from fastweight.engines.delta.kernels.workspace import (
     READ_QUERY,
     WEIGHTS,
     WRITE,
+    Vectors,
     load_last,
     load_row,
     open_prepared,
@@ -20,11 +24,32 @@ from fastweight.engines.delta.kernels.workspace import (
     square_window,
     state_window,
 )
+from fastweight.tiles.decay import decayed
 from fastweight.tiles.inverse import times_inverse
 from fastweight.tiles.matmul import matmul
 from fastweight.tiles.sequences import Sequences, Span, workspace_index
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile, token_window
+
+
+@triton.jit
+def _load_carry(weights: Vectors, carries, index: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.channel_gate:
+        carry = tl.load(carries + index * C.key_block + tl.arange(0, C.key_block))[None, :]
+    else:
+        carry = load_last(weights, CARRY)
+    return carry
+
+
+@triton.jit
+def _load_read(weights: Vectors, ROW: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return tl.full([1, 1], 1.0, tl.float32) if C.channel_gate else load_row(weights, ROW)[None, :]
+
+
+@triton.jit
+def _carried(state: tl.tensor, carry: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For fp32 inputs, `carries` holds logs."""
+    return decayed(state, carry, True) if C.channel_gate and C.split_gate else state * carry
 
 
 @triton.jit
@@ -38,6 +63,8 @@ def carry_state(
     v: Strided,
     sequences: Sequences,
     workspace,
+    writers: Strided | None,
+    carries,
     out: Strided | None,
     states,
     C: tl.constexpr,
@@ -49,7 +76,9 @@ def carry_state(
     chunks = tl.cdiv(span.length, C.chunk)
     first = workspace_index(sequences, head, span.entry)
     prepared = open_prepared(workspace, sequences, C)
-    key_head = head // C.group
+    key_head = head if C.channel_gate else head // C.group
+    if C.channel_gate:
+        written = token_window(writers, span, head, C.key_dim, C.chunk, C.key_block, C.tma)
     keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     values = token_window(v, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
     inverses = square_window(prepared.inverse, first, chunks, C, C.tma)
@@ -64,8 +93,8 @@ def carry_state(
     for chunk in tl.range(chunks, num_stages=C.scan_stages):
         row = chunk * C.chunk
         weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
-        carry = load_last(weights, CARRY)
-        read_key = load_row(weights, READ_KEY)[None, :]
+        carry = _load_carry(weights, carries, first + chunk, C)
+        read_key = _load_read(weights, READ_KEY, C)
         write = load_row(weights, WRITE)[None, :]
         key = load_tile(keys, row, 0)
         value = load_tile(values, row, column).T
@@ -75,7 +104,7 @@ def carry_state(
         error = times_inverse(residual, load_tile(inverses, row, 0).T)
         result = error
         if q is not None:
-            read_query = load_row(weights, READ_QUERY)[None, :]
+            read_query = _load_read(weights, READ_QUERY, C)
             query = load_tile(queries, row, 0)
             score = load_tile(scores, row, 0)
             result = matmul(error.to(key.dtype), score.T, read_query * matmul(rounded, query.T))
@@ -83,7 +112,8 @@ def carry_state(
             store_tile(incoming, chunk * C.state_rows + column, 0, rounded)
         if out is not None:
             store_tile(results, row, column, result.to(key.dtype).T)
-        state = matmul((error * write).to(key.dtype), key, state * carry)
+        writer = load_tile(written, row, 0) if C.channel_gate else key
+        state = matmul((error * write).to(key.dtype), writer, _carried(state, carry, C))
     return state
 
 
@@ -98,6 +128,8 @@ def carry_gradient(
     d_out: Strided,
     sequences: Sequences,
     workspace,
+    writers: Strided | None,
+    carries,
     dv: Strided,
     d_states,
     C: tl.constexpr,
@@ -106,7 +138,9 @@ def carry_gradient(
     chunks = tl.cdiv(span.length, C.chunk)
     first = workspace_index(sequences, head, span.entry)
     prepared = open_prepared(workspace, sequences, C)
-    key_head = head // C.group
+    key_head = head if C.channel_gate else head // C.group
+    if C.channel_gate:
+        written = token_window(writers, span, head, C.key_dim, C.chunk, C.key_block, C.tma)
     queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     d_results = token_window(d_out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
@@ -119,9 +153,9 @@ def carry_gradient(
         chunk = chunks - 1 - iteration
         row = chunk * C.chunk
         weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
-        carry = load_last(weights, CARRY)
-        read_key = load_row(weights, READ_KEY)[None, :]
-        read_query = load_row(weights, READ_QUERY)[None, :]
+        carry = _load_carry(weights, carries, first + chunk, C)
+        read_key = _load_read(weights, READ_KEY, C)
+        read_query = _load_read(weights, READ_QUERY, C)
         write = load_row(weights, WRITE)[None, :]
         query = load_tile(queries, row, 0)
         key = load_tile(keys, row, 0)
@@ -129,9 +163,10 @@ def carry_gradient(
 
         rounded = d_state.to(key.dtype)
         store_tile(outgoing, chunk * C.state_rows + column, 0, rounded)
-        d_error = matmul(d_result, load_tile(scores, row, 0), write * matmul(rounded, key.T))
+        writer = load_tile(written, row, 0) if C.channel_gate else key
+        d_error = matmul(d_result, load_tile(scores, row, 0), write * matmul(rounded, writer.T))
         d_residual = times_inverse(d_error, load_tile(inverses, row, 0))
         store_tile(d_values, row, column, d_residual.to(key.dtype).T)
-        d_state = matmul((d_result * read_query).to(key.dtype), query, d_state * carry)
+        d_state = matmul((d_result * read_query).to(key.dtype), query, _carried(d_state, carry, C))
         d_state = matmul((d_residual * -read_key).to(key.dtype), key, d_state)
     return d_state

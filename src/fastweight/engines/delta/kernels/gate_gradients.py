@@ -27,7 +27,7 @@ from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
 from fastweight.tiles.scalars import Scalars, store_scalars
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
-from fastweight.tiles.spare import clear_spare_tokens
+from fastweight.tiles.spare import clear_spare_scalars, clear_spare_tokens
 from fastweight.tiles.strided import Strided
 
 
@@ -47,11 +47,6 @@ def gate_variant(layer: Layer, chunk: int) -> Variant:
     heads = math.gcd(layer.value_heads, 8)
     sizes = layer.key_heads, layer.value_heads, layer.key_dim, layer.value_dim
     return Variant(GateConfig(*sizes, heads, chunk, layer.beta_ceiling), -(-heads // 2))
-
-
-@triton.jit
-def _clear_scalars(x: Scalars, sequences: Sequences, C: tl.constexpr) -> None:
-    clear_spare_tokens(Strided(x.data, x.batch, x.token, x.head, 1), sequences, C.value_heads, 1)
 
 
 @triton.jit
@@ -77,8 +72,8 @@ def gate_gradients(
     clear_spare_tokens(dq, sequences, C.key_heads, C.key_dim)
     clear_spare_tokens(dk, sequences, C.key_heads, C.key_dim)
     clear_spare_tokens(dv, sequences, C.value_heads, C.value_dim)
-    _clear_scalars(dg, sequences, C)
-    _clear_scalars(d_beta, sequences, C)
+    clear_spare_scalars(dg, sequences, C.value_heads)
+    clear_spare_scalars(d_beta, sequences, C.value_heads)
     if span.length == 0:
         return
     token = tl.arange(0, C.chunk)

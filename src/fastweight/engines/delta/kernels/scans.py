@@ -21,7 +21,14 @@ def _assignment(ROWS: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 @triton.jit
 def scan_maps(
-    k: Strided, v: Strided, sequences: Sequences, workspace, maps, C: tl.constexpr
+    k: Strided,
+    v: Strided,
+    sequences: Sequences,
+    workspace,
+    writers: Strided | None,
+    carries,
+    maps,
+    C: tl.constexpr,
 ) -> None:
     """The map of each segment but the last. The grid's second axis is the segment."""
     sequence, head, row = _assignment(C.state_rows + C.key_block, C)
@@ -33,7 +40,9 @@ def scan_maps(
         return
     # The rows of M lie past the last value channel, so the values that they load are zeros.
     block = identity_map(row, C)
-    block = carry_state(block, span, head, row, None, k, v, sequences, workspace, None, None, C)
+    block = carry_state(
+        block, span, head, row, None, k, v, sequences, workspace, writers, carries, None, None, C
+    )
     store_map(maps, map_index(sequence, segment, segments, head, C), row, block, C)
 
 
@@ -44,6 +53,8 @@ def scan_forward(
     v: Strided,
     sequences: Sequences,
     workspace,
+    writers: Strided | None,
+    carries,
     maps,
     initial: Strided | None,
     final: Strided | None,
@@ -67,7 +78,9 @@ def scan_forward(
             state = apply_map(
                 maps, map_index(sequence, earlier, segments, head, C), column, state, C
             )
-    state = carry_state(state, span, head, column, q, k, v, sequences, workspace, out, states, C)
+    state = carry_state(
+        state, span, head, column, q, k, v, sequences, workspace, writers, carries, out, states, C
+    )
     if segment == last:
         store_state(final, sequence, head, column, state, C)
 
@@ -80,6 +93,8 @@ def scan_backward(
     d_out: Strided,
     sequences: Sequences,
     workspace,
+    writers: Strided | None,
+    carries,
     initial: Strided | None,
     d_final: Strided | None,
     d_initial: Strided | None,
@@ -95,9 +110,37 @@ def scan_backward(
     if tl.program_id(1) == 0:
         d_state = load_state(d_final, sequence, head, column, C)
         d_state = carry_gradient(
-            d_state, span, head, column, q, k, d_out, sequences, workspace, dv, d_states, C
+            d_state,
+            span,
+            head,
+            column,
+            q,
+            k,
+            d_out,
+            sequences,
+            workspace,
+            writers,
+            carries,
+            dv,
+            d_states,
+            C,
         )
         store_state(d_initial, sequence, head, column, d_state, C)
     else:
         state = load_state(initial, sequence, head, column, C)
-        carry_state(state, span, head, column, None, k, v, sequences, workspace, errors, states, C)
+        carry_state(
+            state,
+            span,
+            head,
+            column,
+            None,
+            k,
+            v,
+            sequences,
+            workspace,
+            writers,
+            carries,
+            errors,
+            states,
+            C,
+        )

@@ -10,16 +10,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import decay_by_channel, half_band, turns, within
-from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
 from fastweight.engines.diagonal.kernels.workspace import (
     key_window,
     load_keys,
     state_window,
     value_window,
 )
+from fastweight.tiles.bands import decay_by_channel, half_band, turns, within
 from fastweight.tiles.layouts import tied
-from fastweight.tiles.matmul import matmul
+from fastweight.tiles.matmul import diagonal, matmul, pair_product, rounded
 from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile
@@ -78,12 +77,6 @@ def load_channels(x: Strided, work: ChunkWork, head: tl.tensor, C: tl.constexpr)
 def store_channels(x: Strided, work: ChunkWork, tile: tl.tensor, C: tl.constexpr) -> None:
     window = key_window(x, work.span, work.head, C)
     store_tile(window, 0, work.column, tile.to(window.origin.dtype.element_ty).T)
-
-
-@triton.jit
-def diagonal(square: tl.tensor) -> tl.tensor:
-    index = tl.arange(0, square.shape[0])
-    return tl.sum(tl.where(index[:, None] == index[None, :], square, 0.0), 1)
 
 
 @triton.jit

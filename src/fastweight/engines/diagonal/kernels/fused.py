@@ -6,9 +6,9 @@ It moves 40% of the bytes that `prepare_decays` and `scan_decays` do, but all it
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import finite_gates, leading_bits, unknown_zero
 from fastweight.engines.diagonal.kernels.pairs import factors_of, pair_scores, with_own_scores
 from fastweight.engines.diagonal.kernels.workspace import key_window, load_bonus, value_window
+from fastweight.tiles.bands import finite_gates, leading_bits, unknown_zero
 from fastweight.tiles.decay import exp
 from fastweight.tiles.matmul import matmul
 from fastweight.tiles.sequences import Sequences, sequence_span

@@ -8,7 +8,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import (
+from fastweight.engines.diagonal.kernels.channels import (
+    ChunkWork,
+    Sums,
+    channel_cells,
+    find_work,
+    halving_level,
+    load_carry,
+    load_channels,
+    store_channels,
+    sum_over_values,
+)
+from fastweight.engines.diagonal.kernels.workspace import load_bonus
+from fastweight.tiles.bands import (
     add_crossings,
     decay_by_channel,
     finite_gates,
@@ -17,21 +29,8 @@ from fastweight.engines.diagonal.kernels.bands import (
     write_band,
     writes_before,
 )
-from fastweight.engines.diagonal.kernels.channels import (
-    ChunkWork,
-    Sums,
-    channel_cells,
-    diagonal,
-    find_work,
-    halving_level,
-    load_carry,
-    load_channels,
-    store_channels,
-    sum_over_values,
-)
-from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
-from fastweight.engines.diagonal.kernels.workspace import load_bonus
 from fastweight.tiles.layouts import tied, widened
+from fastweight.tiles.matmul import diagonal, pair_product, rounded
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda
 
-from fastweight.engines.diagonal.kernels.bands import (
+from fastweight.tiles.bands import (
     decay_by_token,
     half_band,
     read_band,
@@ -25,7 +24,7 @@ from fastweight.engines.diagonal.kernels.bands import (
 )
 from fastweight.tiles.decay import exp
 from fastweight.tiles.layouts import tied
-from fastweight.tiles.matmul import matmul, nearest_tf32
+from fastweight.tiles.matmul import pair_product, rounded
 
 
 class Factors(NamedTuple):
@@ -37,25 +36,6 @@ class Factors(NamedTuple):
     reader: tl.tensor  # the query, scaled, and decayed from the incoming state
     writer: tl.tensor  # the key, decayed to the outgoing state
     zero: tl.tensor  # an `unknown_zero`
-
-
-@triton.jit
-def rounded(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """An operand of `pair_product`."""
-    if C.pairs == "bf16":
-        x = x.to(tl.bfloat16)
-    elif C.pairs == "tf32":
-        x = nearest_tf32(x)
-    return x
-
-
-@triton.jit
-def pair_product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.constexpr) -> tl.tensor:
-    if C.pairs == "tf32" and is_cuda():
-        product = tl.dot(a, b, total, input_precision="tf32")
-    else:
-        product = matmul(a, b, total)
-    return product
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import finite_gates, unknown_zero
 from fastweight.engines.diagonal.kernels.pairs import factors_of, pair_scores, with_own_scores
 from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
@@ -12,6 +11,7 @@ from fastweight.engines.diagonal.kernels.workspace import (
     load_keys,
     store_scores,
 )
+from fastweight.tiles.bands import finite_gates, unknown_zero
 from fastweight.tiles.layouts import tied
 from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided

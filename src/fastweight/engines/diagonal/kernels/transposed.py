@@ -3,14 +3,6 @@
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import (
-    decay_by_channel,
-    finite_gates,
-    read_band,
-    turns,
-    write_band,
-    writes_before,
-)
 from fastweight.engines.diagonal.kernels.channels import (
     diagonal,
     find_work,
@@ -20,9 +12,17 @@ from fastweight.engines.diagonal.kernels.channels import (
     store_channels,
     sum_over_values,
 )
-from fastweight.engines.diagonal.kernels.pairs import pair_product, rounded
+from fastweight.tiles.bands import (
+    decay_by_channel,
+    finite_gates,
+    read_band,
+    turns,
+    write_band,
+    writes_before,
+)
 from fastweight.tiles.decay import exp
 from fastweight.tiles.layouts import widened
+from fastweight.tiles.matmul import pair_product, rounded
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fastweight.engines.diagonal.kernels.bands import turns
+from fastweight.tiles.bands import turns
 from fastweight.tiles.sequences import Span
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import Window, load_tile, open_window, token_window

@@ -1,0 +1,273 @@
+"""The gradients that follow from the scans' results. All chunks run in parallel.
+
+The norms are held constant, and value heads are kept apart, until `finish_gradients`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import Vectors, load_row, square_window, store_row
+from fastweight.engines.kda.kernels.workspace import (
+    BETA,
+    D_LOG_BETA,
+    D_OWN,
+    FEEDS_STATE,
+    FEEDS_TOKENS,
+    KEY_NORM,
+    QUERY_NORM,
+    is_keys_pair,
+    is_reader,
+    pair_betas,
+    pair_norms,
+    straddles,
+    vectors_of,
+)
+from fastweight.tiles.bands import (
+    add_crossings,
+    decay_by_channel,
+    finite_gates,
+    half_band,
+    read_band,
+    write_band,
+)
+from fastweight.tiles.decay import is_reset
+from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
+from fastweight.tiles.layouts import tied, widened
+from fastweight.tiles.matmul import diagonal, matmul, pair_product, rounded
+from fastweight.tiles.norms import norm_backward, norm_factor
+from fastweight.tiles.scalars import Scalars, store_scalars
+from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.spare import clear_spare_scalars, clear_spare_tokens
+from fastweight.tiles.strided import Strided
+from fastweight.tiles.windows import load_tile, open_window, store_tile, token_window
+
+
+class _Work(NamedTuple):
+    span: Span
+    head: tl.tensor  # a value head
+    index: tl.tensor  # in a workspace
+    column: tl.tensor  # the first key channel
+
+
+@triton.jit
+def _find_work(sequences: Sequences, SLICES: tl.constexpr, C: tl.constexpr) -> _Work:
+    pair, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.key_slice
+    head, entry = pair % C.value_heads, pair // C.value_heads
+    return _Work(
+        chunk_span(sequences, entry, C.chunk), head, workspace_index(sequences, head, entry), column
+    )
+
+
+@triton.jit
+def _values(x: Strided, work: _Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    window = token_window(x, work.span, work.head, C.value_dim, C.chunk, C.value_slice)
+    return load_tile(window, 0, first)
+
+
+@triton.jit
+def pair_gradients(
+    d_out: Strided,
+    errors: Strided,
+    dv: Strided,
+    sequences: Sequences,
+    vectors,
+    pairs,
+    d_pairs,
+    C: tl.constexpr,
+) -> None:
+    """One program per entry and value head. `d_pairs` is for q and k as they are given."""
+    work = _find_work(sequences, 1, C)
+    if work.span.length == 0:
+        return
+    by_key = tl.zeros([C.chunk, C.chunk], tl.float32)
+    by_query = tl.zeros_like(by_key)
+    for first in tl.range(0, C.value_dim, C.value_slice, num_stages=C.stages):
+        error = _values(errors, work, first, C)
+        by_key = matmul(_values(dv, work, first, C), error.T, by_key)
+        by_query = matmul(error, _values(d_out, work, first, C).T, by_query)
+    rows, of_keys = vectors_of(vectors, work.index, C), is_keys_pair(C)
+    kept = load_tile(square_window(pairs, work.index, 1, C), 0, 0)
+    feeds = tl.sum(tl.where(of_keys, 0.0, by_query * kept), 1)
+    store_row(rows, FEEDS_TOKENS, feeds - tl.sum(tl.where(of_keys, by_key * kept, 0.0), 0))
+    factors = pair_norms(load_row(rows, QUERY_NORM), load_row(rows, KEY_NORM), C)
+    factors *= pair_betas(load_row(rows, BETA), C)
+    gradient = tl.where(of_keys, by_key * -factors, by_query * factors)
+    store_row(rows, D_LOG_BETA, diagonal(by_key))
+    store_row(rows, D_OWN, diagonal(gradient))
+    store_tile(square_window(d_pairs, work.index, 1, C), 0, 0, rounded(gradient, C))
+
+
+@triton.jit
+def _state(states, work: _Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    origin = states + work.index * (C.state_rows * C.state_width)
+    window = open_window(origin, C.state_width, C.value_dim, C.key_dim, C.value_slice, C.key_slice)
+    return load_tile(window, first, work.column)
+
+
+@triton.jit
+def _load_channels(x: Strided, work: _Work, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    window = token_window(x, work.span, head, C.key_dim, C.chunk, C.key_slice)
+    return load_tile(window, 0, work.column).T
+
+
+@triton.jit
+def _store_channels(x: Strided, work: _Work, tile: tl.tensor, C: tl.constexpr) -> None:
+    window = token_window(x, work.span, work.head, C.key_dim, C.chunk, C.key_slice)
+    store_tile(window, 0, work.column, tile.to(x.data.dtype.element_ty).T)
+
+
+@triton.jit
+def _load_gates(
+    g: Strided, gates: Gates, bound: tl.tensor | None, work: _Work, like: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    stored = tied(_load_channels(g, work, work.head, C), like)
+    channels = (work.column + tl.arange(0, C.key_slice))[:, None]
+    present = (tl.arange(0, C.chunk) < work.span.length)[None, :]
+    return activate_channel_gates(gates, stored, work.head, channels, present, bound, C)
+
+
+@triton.jit
+def channel_gradients(
+    q: Strided,
+    k: Strided,
+    g: Strided,
+    gates: Gates,
+    bound: float | None,
+    d_out: Strided,
+    errors: Strided,
+    dv: Strided,
+    sequences: Sequences,
+    vectors,
+    d_pairs,
+    states,
+    d_states,
+    query_shares: Strided,
+    key_shares: Strided,
+    dg: Strided,
+    d_parameters,
+    C: tl.constexpr,
+) -> None:
+    """One program per entry, value head and slice of channels. Tiles are `[channels, tokens]`.
+
+    A gate's gradient is the sum of the paths that cross it. `d_parameters` is
+    `[value heads, entries, 2, K]`: each chunk's share for `A_log` and `dt_bias`.
+    """
+    work = _find_work(sequences, C.slices, C)
+    if work.span.length == 0:
+        return
+    d_query = tl.zeros([C.key_slice, C.chunk], tl.float32)
+    d_key, d_writer = tl.zeros_like(d_query), tl.zeros_like(d_query)
+    overlap = tl.zeros([C.key_slice, C.key_slice], tl.float32)
+    for first in tl.range(0, C.value_dim, C.value_slice, num_stages=C.stages):
+        state, d_state = _state(states, work, first, C), _state(d_states, work, first, C)
+        overlap = matmul(state.T, d_state, overlap)
+        d_query = matmul(state.T, _values(d_out, work, first, C).T, d_query)
+        d_key = matmul(state.T, _values(dv, work, first, C).T, d_key)
+        d_writer = matmul(d_state.T, _values(errors, work, first, C).T, d_writer)
+    rows = vectors_of(vectors, work.index, C)
+    key_norm = load_row(rows, KEY_NORM)[None, :]
+    d_query *= load_row(rows, QUERY_NORM)[None, :]
+    d_key *= -key_norm
+    d_writer *= key_norm
+    carried = diagonal(overlap)
+
+    like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
+    gate = finite_gates(_load_gates(g, gates, bound, work, d_key, C)[0])
+    query = _load_channels(q, work, work.head // C.group, C)
+    key = _load_channels(k, work, work.head // C.group, C)
+    carried *= tl.exp(tl.sum(gate.to(tl.float32), 1))
+    reads, writes = read_band(0, like, C), write_band(0, like, C)
+    read = decay_by_channel(gate, reads, C)
+    d_query *= read
+    d_key *= read
+    paths = d_query * widened(query, like, 0) + d_key * widened(key, like, 0)
+    d_gate = add_crossings(tl.broadcast_to(carried[:, None], paths.shape), paths, reads, C, True)
+    d_writer *= decay_by_channel(gate, writes, C)
+    paths, beta = d_writer * widened(key, like, 1), load_row(rows, BETA)[None, :]
+    own_slice = Vectors(rows.origin + work.column // C.key_slice * C.chunk, rows.token)
+    store_row(own_slice, FEEDS_STATE, tl.sum(paths, 0))
+    d_gate = add_crossings(d_gate, paths * beta, writes, C, True)
+    d_own = load_row(rows, D_OWN)[None, :]
+    d_key += d_writer * beta + d_own * widened(query, like, 2)
+    d_query += d_own * widened(key, like, 2)
+
+    for level in tl.range(C.levels, num_stages=1, disable_licm=True):
+        every = load_tile(square_window(d_pairs, work.index, 1, C), 0, 0)
+        straddling = tl.where(straddles(level, C), every, tl.zeros_like(every))
+        band, reader = half_band(1 << level, 0, like, C), is_reader(level, C)[None, :]
+        factor = decay_by_channel(gate, band, C)
+        keys = rounded(widened(key, like, 3) * factor, C)
+        both = tl.where(reader, rounded(widened(query, like, 3) * factor, C), keys)
+        d_both = pair_product(keys, straddling, None, C)
+        d_query += tl.where(reader, d_both * factor, 0.0)
+        # A writer's two gradients are both its key's, and so share an accumulator.
+        d_keys = pair_product(both, straddling.T, tl.where(reader, 0.0, d_both), C)
+        d_key += d_keys * factor
+        paths = d_keys * keys + tl.where(reader, d_both * both, 0.0)
+        d_gate = add_crossings(d_gate, paths, band, C, C.pairs != "bf16")
+    _store_channels(query_shares, work, d_query, C)
+    _store_channels(key_shares, work, d_key, C)
+
+    log_gate, slope, by_rate = _load_gates(g, gates, bound, work, d_gate, C)
+    live = (tl.arange(0, C.chunk) < work.span.length)[None, :] & ~is_reset(log_gate)
+    d_stored = tl.where(live, d_gate * slope, 0.0)
+    _store_channels(dg, work, d_stored, C)
+    if d_parameters is not None:
+        channels = work.column + tl.arange(0, C.key_slice)
+        cells, exists = d_parameters + work.index * (2 * C.key_dim) + channels, channels < C.key_dim
+        tl.store(cells, tl.sum(tl.where(live, d_gate * by_rate, 0.0), 1), exists)
+        tl.store(cells + C.key_dim, tl.sum(d_stored, 1), exists)
+
+
+@triton.jit
+def _finish_rows(
+    x: Strided, shares: Strided, dx: Strided, span: Span, key_head: tl.tensor, C: tl.constexpr
+) -> None:
+    total = tl.zeros([C.chunk, C.key_block], tl.float32)
+    for head in range(key_head * C.group, (key_head + 1) * C.group):
+        total += load_tile(token_window(shares, span, head, C.key_dim, C.chunk, C.key_block), 0, 0)
+    if C.normalize:
+        rows = load_tile(token_window(x, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
+        total = norm_backward(rows, norm_factor(rows, True), total)
+    store_tile(token_window(dx, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, total)
+
+
+@triton.jit
+def finish_gradients(
+    q: Strided,
+    k: Strided,
+    gates: Gates,
+    sequences: Sequences,
+    vectors,
+    query_shares: Strided,
+    key_shares: Strided,
+    dq: Strided,
+    dk: Strided,
+    dv: Strided,
+    dg: Strided,
+    d_beta: Scalars,
+    C: tl.constexpr,
+) -> None:
+    """One program per entry and key head. It also clears every gradient's spare tokens."""
+    key_head = tl.program_id(0) % C.key_heads
+    span = chunk_span(sequences, tl.program_id(0) // C.key_heads, C.chunk)
+    clear_spare_tokens(dq, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dk, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dv, sequences, C.value_heads, C.value_dim)
+    clear_spare_tokens(dg, sequences, C.value_heads, C.key_dim)
+    clear_spare_scalars(d_beta, sequences, C.value_heads)
+    if span.length == 0:
+        return
+    _finish_rows(q, query_shares, dq, span, key_head, C)
+    _finish_rows(k, key_shares, dk, span, key_head, C)
+    for head in range(key_head * C.group, (key_head + 1) * C.group):
+        rows = vectors_of(vectors, workspace_index(sequences, head, span.entry), C)
+        feeds = load_row(rows, FEEDS_TOKENS)
+        for part in tl.static_range(C.slices):
+            feeds += load_row(rows, FEEDS_STATE + part)
+        beta, slope = load_beta(gates, span, head, rows.token, C.beta_ceiling)
+        # Those paths cancel on correlated keys. This form does not, but is lost as beta vanishes.
+        feeds = tl.where(beta > 0.25, load_row(rows, D_LOG_BETA) / tl.maximum(beta, 0.25), feeds)
+        store_scalars(d_beta, span, head, rows.token, feeds * slope)

@@ -1,0 +1,54 @@
+"""The buffers that KDA's kernels hand to each other, laid out as `[value heads, entries, ...]`.
+
+A chunk's *pairs* are one square for both readers. Below the diagonal, `[i, j]` is what key i reads
+of token j. On and above it, `[j, i]` is what query i reads of token j.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import Vectors, open_vectors
+
+# The rows of a buffer of vectors.
+QUERY_NORM = tl.constexpr(0)  # with the scale
+KEY_NORM = tl.constexpr(1)
+BETA = tl.constexpr(2)
+D_OWN = tl.constexpr(3)  # the gradient of the diagonal of the pairs
+D_LOG_BETA = tl.constexpr(4)
+FEEDS_TOKENS = tl.constexpr(5)  # the part of beta's gradient that goes through the pairs
+FEEDS_STATE = tl.constexpr(6)  # and through the outgoing state: one row for each slice of channels
+
+
+@triton.jit
+def vectors_of(buffer, index: tl.tensor, C: tl.constexpr) -> Vectors:
+    return open_vectors(buffer, index, FEEDS_STATE + C.slices, C)
+
+
+@triton.jit
+def is_keys_pair(C: tl.constexpr) -> tl.tensor:
+    token = tl.arange(0, C.chunk)
+    return token[:, None] > token[None, :]
+
+
+@triton.jit
+def straddles(level: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The pairs on either side of the middle of a block of `2 << level` tokens."""
+    token = tl.arange(0, C.chunk)
+    return (token[:, None] ^ token[None, :]) >> level == 1
+
+
+@triton.jit
+def is_reader(level: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The tokens after the middle of such a block."""
+    return tl.arange(0, C.chunk) >> level & 1 != 0
+
+
+@triton.jit
+def pair_norms(query_norm: tl.tensor, key_norm: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return key_norm[:, None] * tl.where(is_keys_pair(C), key_norm[None, :], query_norm[None, :])
+
+
+@triton.jit
+def pair_betas(beta: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """That of each pair's writer."""
+    return tl.where(is_keys_pair(C), beta[None, :], beta[:, None])
