@@ -75,8 +75,7 @@ GATES = {
 def test_any_gate(portable_backend, dtype, gates):
     torch.manual_seed(0)
     length, change = GATES[gates]
-    arguments = make([length], (1, 1), dtype=dtype)
-    arguments["g"] -= 0.01
+    arguments = make([length], dtype=dtype)
     change(arguments["g"])
     assert_accurate(arguments)
 

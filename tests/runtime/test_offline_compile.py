@@ -15,7 +15,13 @@ HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradie
 MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
 DIAGONAL_KERNELS = {"prepare_decays", "scan_maps", "scan_decays", "decay_gradients", "walk_decays"}
 LAYER_KERNELS = {"convolve", "convolve_backward", "gated_norm", "gated_norm_backward"}
-EXPECTED = {"chunked": KERNELS, "diagonal": DIAGONAL_KERNELS, "layer": LAYER_KERNELS}
+KDA_KERNELS = {"prepare_channels", "pair_gradients", "channel_gradients", "finish_gradients"}
+EXPECTED = {
+    "kda": KDA_KERNELS,
+    "chunked": KERNELS,
+    "diagonal": DIAGONAL_KERNELS,
+    "layer": LAYER_KERNELS,
+}
 DELTA = {"operator": "chunk_gated_delta_rule"}
 pytestmark = pytest.mark.slow
 

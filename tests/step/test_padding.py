@@ -131,13 +131,13 @@ def test_a_padded_sequence_may_have_any_gate(portable_backend, monkeypatch):
 @pytest.mark.parametrize(
     ("size", "stale"), [(6, torch.nan), (6, 1e30), *[(n, torch.inf) for n in (20, 40) if ON_GPU]]
 )
-@pytest.mark.parametrize("shape", ["tree", "chain"])
+@pytest.mark.parametrize("shape", ["tree", "chain", "tree of KDA"])
 def test_a_stale_draft_token_reaches_only_its_descendants(
     portable_backend, name, size, stale, shape
 ):
-    arguments = make_update([size, 3], heads=(1, 1))
+    arguments = make_update([size, 3], heads=(1, 1), channel_gate="KDA" in shape)
     spoiled = {size - 2, size - 1}
-    if shape == "tree":
+    if shape != "chain":
         parents = (torch.arange(size, device=DEVICE) - 1) // 2
         arguments[PARENTS], spoiled = parents.repeat(2, 1), {2}
         for token in range(3, size):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import kda
 from support.helpers import DEVICE, ON_GPU, assert_within_bounds
 from support.pools import (
     BUFFER,
@@ -21,6 +22,8 @@ from support.pools import (
 
 from fastweight import batch_invariant, fused_recurrent_gated_delta_rule_update, use_backend
 from fastweight import verify_gated_delta_rule as verify
+from fastweight.runtime import backends
+from fastweight.runtime.compile import Kernel
 
 LAYERS = [
     {},
@@ -96,6 +99,38 @@ def test_draft_sizes(portable_backend, tokens, tree):
         assert_commit(arguments, [tokens - 1])
 
 
+@pytest.fixture
+def launched(monkeypatch):
+    """The name and the arguments of each kernel that starts."""
+    seen, original = [], Kernel.start
+
+    def start(kernel, grid, arguments, tensors):
+        seen.append((kernel.function.__name__, arguments))
+        original(kernel, grid, arguments, tensors)
+
+    monkeypatch.setattr(Kernel, "start", start)
+    return seen
+
+
+@pytest.mark.parametrize(("tokens", "dims"), [(16, (128, 128)), (17, (100, 48)), (64, (32, 16))])
+def test_a_tree_with_a_gate_per_channel(triton_backend, launched, tokens, dims):
+    arguments = make_update(
+        [tokens, 2], tree=True, channel_gate=True, dims=dims, heads=(1, 1), **FUSED
+    )
+    arguments["g"][..., ::5] += 300 * arguments["g"][..., ::5].abs()
+    assert_verify(arguments)
+    assert [name for name, _ in launched] == ["verify_tree"]
+
+
+def test_users_get_only_kernels_that_a_gpu_has_run(triton_backend, launched, monkeypatch):
+    monkeypatch.setattr(backends, "runs_unproven_kernels", False)
+    layer = {"channel_gate": True, "lower_bound": -5.0, **FUSED}
+    assert_verify(make_update([5, 2], tree=True, **layer))
+    assert_update(make_update([1, 0, 2], **layer))
+    kda.assert_accurate(kda.make([5]))
+    assert [(name, x["gates"].lower_bound) for name, x in launched] == [("walk_tokens", None)] * 2
+
+
 def test_a_forced_back_end_refuses_a_tree_that_no_kernel_takes(triton_backend):
     arguments = make_update([65], tree=True, packed=False, heads=(1, 1))
     before = cloned(arguments)
@@ -130,8 +165,9 @@ def test_a_packed_chain_is_verified_up_to_max_seqlen(portable_backend):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_any_gate(portable_backend, dtype):
-    arguments = make_update([12], tree=True, dtype=dtype)
+@pytest.mark.parametrize("channel_gate", [False, True])
+def test_any_gate(portable_backend, dtype, channel_gate):
+    arguments = make_update([12], tree=True, dtype=dtype, channel_gate=channel_gate)
     for token, gate in (0, -90), (3, -2), (4, -torch.inf), (6, -1e4):
         arguments["g"][0, token, 1] = gate
     assert_verify(arguments)

@@ -48,9 +48,8 @@ def _has_operands(given: dict[str, Any]) -> bool:
 
 def _is_slower(operator: Function, given: dict[str, Any]) -> bool:
     """Whether, on a GPU, we would run in PyTorch what fla has in a kernel."""
-    if operator is chunk_kda:
-        return not kda.ENGINE.runs_at_full_speed(given["v"])
-    return given["v"].is_cuda and given.get("lower_bound") is not None
+    is_unproven = operator is chunk_kda or given.get("lower_bound") is not None
+    return is_unproven and not kda.ENGINE.runs_at_full_speed(given["v"])
 
 
 def _by_operator(operator: Function, given: dict[str, Any]) -> Any:

@@ -137,6 +137,11 @@ _ALL = [
             *(_LONG_KDA.but(key_heads=heads, value_heads=heads) for heads in (12, 96)),
         ],
         on_cpu=[DeltaCase((1024,), 8, 8, dtype="fp32", channel_gate=True)],
+        largest=[
+            {"fused": True},
+            {"key_dim": 256, "value_dim": 256, "dtype": "fp16", **_BOUNDED},
+            {"dtype": "fp32"},
+        ],
     ),
     Record(
         _DELTA.but(recurrent=True, **_SHORT),

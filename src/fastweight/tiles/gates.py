@@ -18,13 +18,14 @@ class Gates(NamedTuple):
     beta: Scalars
     A_log: torch.Tensor | None
     dt_bias: torch.Tensor | None
+    lower_bound: float | None
 
 
 def gates_of(p: Any) -> Gates:
     """Those of a delta rule's problem."""
     A_log = None if p.A_log is None else p.A_log.contiguous()
     dt_bias = None if p.dt_bias is None else p.dt_bias.contiguous()
-    return Gates(scalars(p.g), scalars(p.beta), A_log, dt_bias)
+    return Gates(scalars(p.g), scalars(p.beta), A_log, dt_bias, p.lower_bound)
 
 
 @triton.jit
@@ -48,8 +49,13 @@ def activate_gate(
         if gates.dt_bias is not None:
             gate += tl.load(gates.dt_bias + head).to(tl.float32)
         rate = -tl.exp(tl.load(gates.A_log + head).to(tl.float32))
-        slope = rate * tl.sigmoid(gate)
-        gate = tl.where(present, rate * _softplus(gate), 0.0)
+        if gates.lower_bound is None:
+            slope = rate * tl.sigmoid(gate)
+            gate = tl.where(present, rate * _softplus(gate), 0.0)
+        else:
+            slope = -rate * sigmoid(rate * gate)
+            gate = tl.where(present, gates.lower_bound * sigmoid(-rate * gate), 0.0)
+            slope *= gate
     return gate, slope
 
 
@@ -60,7 +66,6 @@ def activate_channel_gates(
     head: tl.tensor,
     channels: tl.tensor,
     present: tl.tensor,
-    bound: tl.tensor | None,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The same for a tile of gates per channel, and also the derivative by `A_log`."""
@@ -70,14 +75,10 @@ def activate_channel_gates(
         if gates.dt_bias is not None:
             bias = tl.load(gates.dt_bias + head * C.key_dim + channels, channels < C.key_dim, 0.0)
             raw += bias.to(tl.float32)
-        if bound is None:
-            unbiased = Gates(gates.g, gates.beta, gates.A_log, None)
-            gate, slope = activate_gate(unbiased, raw, head, present)
-            by_rate = gate
-        else:
-            rate = tl.exp(tl.load(gates.A_log + head).to(tl.float32))
-            gate = tl.where(present, bound * sigmoid(rate * raw), 0.0)
-            slope = gate * rate * sigmoid(-rate * raw)
+        unbiased = Gates(gates.g, gates.beta, gates.A_log, None, gates.lower_bound)
+        gate, slope = activate_gate(unbiased, raw, head, present)
+        by_rate = gate
+        if gates.lower_bound is not None:
             by_rate = tl.where(slope == 0, 0.0, slope * raw)  # raw may be infinite
     return gate, slope, by_rate
 

@@ -28,6 +28,11 @@ def scalars(x: torch.Tensor) -> Scalars:
 
 
 @triton.jit
+def per_channel(x: Scalars, channels: tl.tensor) -> Scalars:
+    return Scalars(x.data + channels, x.batch, x.token, x.head)
+
+
+@triton.jit
 def _addresses(x: Scalars, span: Span, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     first = span.batch * reveal(x.batch) + span.start * reveal(x.token) + head * reveal(x.head)
     return x.data + first + rows * reveal(x.token)

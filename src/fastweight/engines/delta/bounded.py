@@ -1,4 +1,4 @@
-"""A gate with a `lower_bound`, for kernels that know only the softplus. PyTorch activates it."""
+"""A gate with a `lower_bound`, activated in PyTorch for kernels that have not been run with one."""
 
 from typing import Any
 

@@ -15,6 +15,7 @@ from fastweight.engines.kda.kernels.gradients import (
     pair_gradients,
 )
 from fastweight.engines.kda.kernels.prepare import prepare_channels
+from fastweight.engines.kda.kernels.tables import fill_table
 from fastweight.engines.kda.kernels.workspace import FEEDS_STATE
 from fastweight.runtime.buffer import computed
 from fastweight.runtime.device import target_of
@@ -28,7 +29,10 @@ class _Call(ScanCall):
         super().__init__(plan, p, d_out)
         self.variant = choose_variant(self.config, target_of(p.v.device))
         self.given = {"q": self.q, "k": self.k, "gates": self.gates, "sequences": self.sequences}
-        self.gate = {"g": strided(self.p.g), "bound": p.lower_bound}
+        levels = self.variant.config.levels
+        table = p.v.new_empty((2 + 2 * levels, self.chunk, self.chunk), dtype=torch.bfloat16)
+        plan.launch(fill_table, self.variant, (1 + levels, 1), table=table)
+        self.gate = {"g": strided(self.p.g), "table": table}
         self.vectors = self.new_vectors(FEEDS_STATE.value + self.variant.config.slices)
         self.pairs = self.new_squares(torch.float32)
 

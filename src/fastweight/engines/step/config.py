@@ -65,7 +65,9 @@ def _verify_variant(c: Config, tokens: int) -> Variant:
     warps, width = (2, 32) if tokens < 64 else (4, 64)
     sized = replace(c, tokens=tokens, value_block=width, line=32, key_block=max(c.key_block, width))
     # With 128 registers, as many programs fit at once as shared memory allows.
-    return Variant(sized, warps, 128 if tokens == 16 else None, c.starts_early)
+    return Variant(
+        sized, warps, 128 if tokens == 16 and not c.channel_gate else None, c.starts_early
+    )
 
 
 @functools.cache
@@ -75,5 +77,5 @@ def verify_variants(c: Config) -> tuple[Variant, ...]:
 
 def can_verify(c: Config, target: Target) -> bool:
     """Whether `verify_tree` serves a layer. Its products are too coarse for fp32 inputs."""
-    plain = not (c.channel_gate or c.channel_beta or c.split_gate)
+    plain = not (c.channel_beta or c.split_gate)
     return plain and c.key_block <= 128 and target.vendor == "cuda"

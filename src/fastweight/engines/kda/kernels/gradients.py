@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.delta.kernels.workspace import Vectors, load_row, square_window, store_row
+from fastweight.engines.kda.kernels.tables import HALVES, READS, STRADDLING, WRITES, look_up
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
     D_LOG_BETA,
@@ -21,16 +22,12 @@ from fastweight.engines.kda.kernels.workspace import (
     is_reader,
     pair_betas,
     pair_norms,
-    straddles,
     vectors_of,
 )
 from fastweight.tiles.bands import (
     add_crossings,
     decay_by_channel,
     finite_gates,
-    half_band,
-    read_band,
-    write_band,
 )
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
@@ -120,12 +117,12 @@ def _store_channels(x: Strided, work: _Work, tile: tl.tensor, C: tl.constexpr) -
 
 @triton.jit
 def _load_gates(
-    g: Strided, gates: Gates, bound: tl.tensor | None, work: _Work, like: tl.tensor, C: tl.constexpr
+    g: Strided, gates: Gates, work: _Work, like: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     stored = tied(_load_channels(g, work, work.head, C), like)
     channels = (work.column + tl.arange(0, C.key_slice))[:, None]
     present = (tl.arange(0, C.chunk) < work.span.length)[None, :]
-    return activate_channel_gates(gates, stored, work.head, channels, present, bound, C)
+    return activate_channel_gates(gates, stored, work.head, channels, present, C)
 
 
 @triton.jit
@@ -134,11 +131,11 @@ def channel_gradients(
     k: Strided,
     g: Strided,
     gates: Gates,
-    bound: float | None,
     d_out: Strided,
     errors: Strided,
     dv: Strided,
     sequences: Sequences,
+    table,
     vectors,
     d_pairs,
     states,
@@ -174,11 +171,11 @@ def channel_gradients(
     carried = diagonal(overlap)
 
     like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
-    gate = finite_gates(_load_gates(g, gates, bound, work, d_key, C)[0])
+    gate = finite_gates(_load_gates(g, gates, work, d_key, C)[0])
     query = _load_channels(q, work, work.head // C.group, C)
     key = _load_channels(k, work, work.head // C.group, C)
     carried *= tl.exp(tl.sum(gate.to(tl.float32), 1))
-    reads, writes = read_band(0, like, C), write_band(0, like, C)
+    reads, writes = look_up(table, READS, C), look_up(table, WRITES, C)
     read = decay_by_channel(gate, reads, C)
     d_query *= read
     d_key *= read
@@ -194,9 +191,9 @@ def channel_gradients(
     d_query += d_own * widened(key, like, 2)
 
     for level in tl.range(C.levels, num_stages=1, disable_licm=True):
-        every = load_tile(square_window(d_pairs, work.index, 1, C), 0, 0)
-        straddling = tl.where(straddles(level, C), every, tl.zeros_like(every))
-        band, reader = half_band(1 << level, 0, like, C), is_reader(level, C)[None, :]
+        straddling = load_tile(square_window(d_pairs, work.index, 1, C), 0, 0)
+        straddling *= look_up(table, 2 * level + STRADDLING, C).to(straddling.dtype)
+        band, reader = look_up(table, 2 * level + HALVES, C), is_reader(level, C)[None, :]
         factor = decay_by_channel(gate, band, C)
         keys = rounded(widened(key, like, 3) * factor, C)
         both = tl.where(reader, rounded(widened(query, like, 3) * factor, C), keys)
@@ -210,7 +207,7 @@ def channel_gradients(
     _store_channels(query_shares, work, d_query, C)
     _store_channels(key_shares, work, d_key, C)
 
-    log_gate, slope, by_rate = _load_gates(g, gates, bound, work, d_gate, C)
+    log_gate, slope, by_rate = _load_gates(g, gates, work, d_gate, C)
     live = (tl.arange(0, C.chunk) < work.span.length)[None, :] & ~is_reset(log_gate)
     d_stored = tl.where(live, d_gate * slope, 0.0)
     _store_channels(dg, work, d_stored, C)

@@ -15,6 +15,7 @@ from fastweight.engines.delta.kernels.workspace import (
     square_window,
     store_row,
 )
+from fastweight.engines.kda.kernels.tables import HALVES, READS, WRITES, look_up
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
     KEY_NORM,
@@ -29,10 +30,6 @@ from fastweight.engines.kda.kernels.workspace import (
 from fastweight.tiles.bands import (
     decay_by_token,
     finite_gates,
-    half_band,
-    read_band,
-    unknown_zero,
-    write_band,
 )
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
 from fastweight.tiles.inverse import invert_unit_lower, split_lower
@@ -61,8 +58,8 @@ def prepare_channels(
     k: Strided,
     g: Strided,
     gates: Gates,
-    bound: float | None,
     sequences: Sequences,
+    table,
     query_readers: Strided,
     key_readers: Strided,
     writers: Strided,
@@ -89,28 +86,27 @@ def prepare_channels(
 
     pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
     for column in tl.range(0, C.key_block, C.key_slice, num_stages=1):
-        channels, zero = column + tl.arange(0, C.key_slice), unknown_zero(column)
+        channels = column + tl.arange(0, C.key_slice)
         stored = load_tile(_slices(g, span, head, C), 0, column)
         query = load_tile(_slices(q, span, key_head, C), 0, column)
         key = load_tile(_slices(k, span, key_head, C), 0, column)
         gate = finite_gates(
-            activate_channel_gates(gates, stored, head, channels[None, :], present, bound, C)[0]
+            activate_channel_gates(gates, stored, head, channels[None, :], present, C)[0]
         )
         total = tl.sum(gate.to(tl.float32), 0)
         tl.store(carries + index * C.key_block + channels, total if C.split_gate else tl.exp(total))
 
-        like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
-        read = decay_by_token(gate, read_band(zero, like, C), C)
+        read = decay_by_token(gate, look_up(table, READS, C), C)
         query, key = tied(query, read).to(tl.float32), tied(key, read).to(tl.float32)
         store_tile(
             _slices(query_readers, span, head, C), 0, column, query * query_norm[:, None] * read
         )
         store_tile(_slices(key_readers, span, head, C), 0, column, key * key_norm[:, None] * read)
-        write = decay_by_token(gate, write_band(zero, like, C), C)
+        write = decay_by_token(gate, look_up(table, WRITES, C), C)
         store_tile(_slices(writers, span, head, C), 0, column, key * key_norm[:, None] * write)
         own += tl.sum(query * key, 1)
         for level in tl.range(C.levels, num_stages=1):
-            factor = decay_by_token(gate, half_band(1 << level, zero, like, C), C)
+            factor = decay_by_token(gate, look_up(table, 2 * level + HALVES, C), C)
             both = rounded(tl.where(is_reader(level, C)[:, None], query, key) * factor, C)
             product = pair_product(rounded(key * factor, C), both.T, None, C)
             pairs += tl.where(straddles(level, C), product, 0.0)

@@ -12,7 +12,7 @@ from fastweight.runtime.constants import NORM_EPSILON
 from fastweight.tiles.decay import decayed
 from fastweight.tiles.gates import Gates, activate_beta, activate_gate
 from fastweight.tiles.pools import Pool, state_addresses
-from fastweight.tiles.scalars import Scalars, load_scalars
+from fastweight.tiles.scalars import load_scalars, per_channel
 from fastweight.tiles.strided import Strided, row_address
 
 _EPSILON = tl.constexpr(NORM_EPSILON)
@@ -68,19 +68,14 @@ def _load_row(x: Strided, work: StepWork, token: tl.tensor, C: tl.constexpr):
 
 
 @triton.jit
-def _per_channel(x: Scalars, channels: tl.tensor) -> Scalars:
-    return Scalars(x.data + channels, x.batch, x.token, x.head)
-
-
-@triton.jit
 def _gate(gates: Gates, work: StepWork, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.channel_gate:
         channels = tl.minimum(tl.arange(0, C.key_block), C.key_dim - 1)
-        stored = load_scalars(_per_channel(gates.g, channels), work.span, work.head, token, True)
+        stored = load_scalars(per_channel(gates.g, channels), work.span, work.head, token, True)
         if gates.dt_bias is not None:
             bias = tl.load(gates.dt_bias + work.head * C.key_dim + channels)
             stored = stored.to(tl.float32) + bias.to(tl.float32)
-        unbiased = Gates(gates.g, gates.beta, gates.A_log, None)
+        unbiased = Gates(gates.g, gates.beta, gates.A_log, None, gates.lower_bound)
         gate = _by_key(activate_gate(unbiased, stored, work.head, True)[0], C)
     else:
         stored = load_scalars(gates.g, work.span, work.head, token, True)
@@ -91,7 +86,7 @@ def _gate(gates: Gates, work: StepWork, token: tl.tensor, C: tl.constexpr) -> tl
 @triton.jit
 def _beta(gates: Gates, work: StepWork, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.channel_beta:
-        source = _per_channel(gates.beta, tl.minimum(_channels(work, C), C.value_dim - 1))
+        source = per_channel(gates.beta, tl.minimum(_channels(work, C), C.value_dim - 1))
     else:
         source = gates.beta
     stored = load_scalars(source, work.span, work.head, token, True)
