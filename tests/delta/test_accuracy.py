@@ -69,7 +69,7 @@ def test_negative_eigenvalues_without_dt_bias(backend):
 
 @pytest.mark.emulated
 def test_a_bounded_gate(backend):
-    arguments = make([0, 67, 3], fused=True, state_v_first=True, lower_bound=-5.0)
+    arguments = make([0, 67, 3], (2, 4), fused=True, state_v_first=True, lower_bound=-5.0)
     arguments["g"][0, 5], arguments["g"][0, 9] = 1e4, -1e4
     assert_accurate(with_spare_tokens(arguments, 2))
 

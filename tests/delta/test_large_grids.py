@@ -7,6 +7,7 @@ from support.helpers import (
     assert_close_to_fp64_chunks,
     assert_identical,
     assert_within_bounds,
+    chunked_rule,
     make,
     run,
 )
@@ -19,12 +20,16 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.large
 @pytest.mark.xdist_group("large")
-def test_offsets_past_32_bits(backend, monkeypatch):
+@pytest.mark.parametrize("kda", [False, True])
+def test_offsets_past_32_bits(backend, monkeypatch, kda):
+    if kda and backend != "triton":
+        pytest.skip("PyTorch's gates would fill the GPU, and Hopper has no kernels for them")
     if backend == "hopper":  # which would split the single row in time
         monkeypatch.setenv("FASTWEIGHT_BATCH_INVARIANT", "1")
-    row = make([17477], heads=(16, 64), packed=False)
+    row = make([17477], heads=(16, 64), packed=False, channel_gate=kda)
+    row["g"] = row["g"].bfloat16() if kda else row["g"]
     cotangents = random_cotangents(row)
-    alone = evaluate(chunk_gated_delta_rule, row, cotangents)
+    alone = evaluate(chunked_rule, row, cotangents)
 
     def batched(tensors):
         """The row comes last, after 15 of zeros."""
@@ -36,8 +41,7 @@ def test_offsets_past_32_bits(backend, monkeypatch):
     batch = batched(row)
     assert batch["v"].numel() > 2**31
     last = {
-        n: x[-1:].clone()
-        for n, x in evaluate(chunk_gated_delta_rule, batch, batched(cotangents)).items()
+        n: x[-1:].clone() for n, x in evaluate(chunked_rule, batch, batched(cotangents)).items()
     }
     del batch
     torch.cuda.empty_cache()
@@ -62,8 +66,11 @@ LARGE_GRIDS = {
 
 
 @pytest.mark.parametrize("grid", LARGE_GRIDS)
-def test_a_large_grid_is_right_30_times_bit_for_bit(kernel_backend, grid):
-    arguments = make(**LARGE_GRIDS[grid])
+@pytest.mark.parametrize("kda", [False, True])
+def test_a_large_grid_is_right_30_times_bit_for_bit(kernel_backend, grid, kda):
+    if kda and kernel_backend == "hopper":
+        pytest.skip("it has no kernels for KDA")
+    arguments = make(**LARGE_GRIDS[grid], channel_gate=kda, hard_share=0.02 * kda)
     first = run(arguments)
     for _ in range(29):
         assert_identical(run(arguments), first)

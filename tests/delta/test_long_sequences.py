@@ -35,8 +35,9 @@ def test_the_loop_in_pieces_equals_the_whole(model):
 
 
 @pytest.mark.slow
-def test_65537_tokens():
-    assert_accurate_in_both_precisions(make([65537], dims=(32, 32)))
+@pytest.mark.parametrize("kda", [False, True])
+def test_65537_tokens(kda):
+    assert_accurate_in_both_precisions(make([65537], dims=(32, 32), channel_gate=kda))
 
 
 @pytest.mark.slow

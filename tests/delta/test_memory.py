@@ -18,6 +18,7 @@ def run_guarded(arguments):
         {"dims": (100, 100)},
         {"dims": (96, 192)},
         {"dims": (100, 48), "dtype": "fp32"},
+        {"dims": (100, 48), "channel_gate": True, "fused": True},
     ],
     ids=str,
 )

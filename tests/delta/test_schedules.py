@@ -59,6 +59,12 @@ def test_segments(replan, segments, options):
     assert torch.equal(results["final_state"][0], arguments["initial_state"][0])
 
 
+@pytest.mark.parametrize(("variant", "segments"), [(0, 3), (1, 1)])
+def test_the_schedules_of_kda(replan, variant, segments):
+    replan("schedule_scan", forced(variant, segments))
+    assert_accurate(make([0, 140, 5], (1, 1), (64, 128), channel_gate=True, fused=True))
+
+
 def test_segments_keep_a_state_that_barely_changes(replan):
     replan("schedule_scan", forced(segments=12))
     arguments = make([768], dims=(64, 64), packed=False)
@@ -99,6 +105,7 @@ def test_variants_share_their_workspace_layout():
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp64"])
-def test_the_pytorch_plan_for_offsets_on_a_device(dtype):
+@pytest.mark.parametrize("kda", [False, True])
+def test_the_pytorch_plan_for_offsets_on_a_device(dtype, kda):
     with use_backend("torch"), as_on_a_device():
-        assert_accurate(make([0, 64, 0, 6, 130, 56, 0], dtype=dtype, fused=True))
+        assert_accurate(make([0, 64, 0, 6, 130, 56, 0], dtype=dtype, fused=True, channel_gate=kda))

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import helpers
-from support.helpers import DEVICE, assert_identical, assert_within_bounds
-from support.kda import assert_accurate, make, run
+from support.helpers import DEVICE, assert_accurate, assert_identical, assert_within_bounds, run
+from support.kda import make
 from support.strategies import LENGTHS, SEEDS, quick
 
 from fastweight import chunk_kda, use_backend
@@ -161,7 +161,7 @@ def test_bf16_keeps_its_range(portable_backend, magnitude):
 def test_equal_channels_are_the_gated_delta_rule():
     arguments = helpers.make([70, 3], dims=(8, 4), dtype="fp64")
     results = run(arguments | {"g": arguments["g"][..., None].expand(-1, -1, -1, 8)})
-    torch.testing.assert_close(results | {"dg": results["dg"].sum(3)}, helpers.run(arguments))
+    torch.testing.assert_close(results | {"dg": results["dg"].sum(3)}, run(arguments))
 
 
 def test_safe_gate_changes_nothing():

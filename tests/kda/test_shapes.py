@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from support.helpers import DEVICE, TOKENWISE, assert_identical
-from support.kda import assert_accurate, make, run
+from support.helpers import DEVICE, TOKENWISE, assert_accurate, assert_identical, run
+from support.kda import make
 
 from fastweight import batch_invariant, chunk_kda, fused_recurrent_kda
 from fastweight.testing.accuracy import random_cotangents

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import kda
+from support import helpers, kda
 from support.helpers import DEVICE, ON_GPU, assert_within_bounds
 from support.pools import (
     BUFFER,
@@ -127,7 +127,7 @@ def test_users_get_only_kernels_that_a_gpu_has_run(triton_backend, launched, mon
     layer = {"channel_gate": True, "lower_bound": -5.0, **FUSED}
     assert_verify(make_update([5, 2], tree=True, **layer))
     assert_update(make_update([1, 0, 2], **layer))
-    kda.assert_accurate(kda.make([5]))
+    helpers.assert_accurate(kda.make([5]))
     assert [(name, x["gates"].lower_bound) for name, x in launched] == [("walk_tokens", None)] * 2
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from fastweight import chunk_gated_delta_rule, use_backend
+from fastweight import chunk_gated_delta_rule, chunk_kda, use_backend
 from fastweight.testing.accuracy import (
     bound,
     evaluate,
@@ -57,7 +57,11 @@ def small_dims(backend):
     return (128, 128) if backend == "hopper" else (64, 64)
 
 
-def run(arguments, operator=chunk_gated_delta_rule, cotangents=None):
+def chunked_rule(**arguments):
+    return (chunk_kda if arguments["g"].ndim == 4 else chunk_gated_delta_rule)(**arguments)
+
+
+def run(arguments, operator=chunked_rule, cotangents=None):
     """Outputs and gradients."""
     return evaluate(operator, arguments, cotangents or random_cotangents(arguments))
 
@@ -69,12 +73,10 @@ def assert_within_bounds(results, exact, dtype, slack=1):
     assert not beyond, errors
 
 
-def assert_accurate(
-    arguments, cotangents=None, slack=1, reference_device="cpu", operator=chunk_gated_delta_rule
-):
+def assert_accurate(arguments, cotangents=None, slack=1, reference_device="cpu"):
     """Hold outputs and gradients to the token loop, and return them."""
     cotangents = cotangents or random_cotangents(arguments)
-    results = evaluate(operator, arguments, cotangents)
+    results = evaluate(chunked_rule, arguments, cotangents)
     exact = evaluate_exactly(arguments, cotangents, device=reference_device)
     assert_within_bounds(results, exact, arguments["v"].dtype, slack)
     return results
@@ -84,7 +86,7 @@ def assert_close_to_fp64_chunks(arguments, results):
     """For sizes beyond the token loop, which other tests hold these chunks to at 1e-10."""
     with use_backend("torch"):
         cotangents = random_cotangents(arguments)
-        exact = evaluate_exactly(arguments, cotangents, chunk_gated_delta_rule, DEVICE)
+        exact = evaluate_exactly(arguments, cotangents, chunked_rule, DEVICE)
     assert_within_bounds(results, exact, arguments["v"].dtype)
 
 

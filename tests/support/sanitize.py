@@ -39,6 +39,14 @@ LAYERS = [
     ("rwkv6", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED, (0, 2)]),
     ("gla", {"dims": (200, 136), "dtype": "fp16", "state_v_first": True}, [RAGGED, (0, 2)]),
     ("gsa", {"dims": (100, 136), "slots": 48}, [RAGGED, LONG, (0, 2)]),
+    ("triton", {"channel_gate": True, "fused": True}, [RAGGED, LONG, MANY]),
+    ("triton", {"channel_gate": True, "dims": (100, 48), "dtype": "fp32"}, [RAGGED]),
+    ("triton", {"channel_gate": True, "dims": (200, 136), "dtype": "fp16"}, [RAGGED]),
+    (
+        "serving",
+        {"channel_gate": True, "dims": (100, 100), "fused": True, "lower_bound": -5.0},
+        DRAFTS,
+    ),
     ("mixer", {}, [RAGGED, (1, 2, 129, 256, 0), (1, 1)]),
     ("mixer", {"key_dim": 100, "value_dim": 48, "width": 2}, [RAGGED, (1, 2, 129, 256, 0)]),
 ]

@@ -90,7 +90,8 @@ class _Layer(nn.Module):
             ValueError: if it is no such layer, or has a part that this one lacks.
         """
         options, weights = cls._read(module)
-        layer = cls(**options | {"device": "meta"})
+        options["device"] = "meta"
+        layer = cls(**options)
         layer.load_state_dict(weights, assign=True)
         return layer.train(module.training)
 

@@ -52,7 +52,7 @@ class Op:
         self._written = [list(kinds).index(field) for field in self.mutates]
         for letter, field in zip("abcdefgh", self.mutates, strict=False):
             types[field] = types[field].replace("Tensor", f"Tensor({letter}!)")
-        self._added = getattr(self.problem, "added_fields", 0)
+        self._added = self.problem.added_fields() if hasattr(self.problem, "added_fields") else 0
         self._first_added, self._released = (
             len(x) - self._added for x in (self.problem._fields, kinds)
         )

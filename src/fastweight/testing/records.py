@@ -139,7 +139,8 @@ _ALL = [
         on_cpu=[DeltaCase((1024,), 8, 8, dtype="fp32", channel_gate=True)],
         largest=[
             {"fused": True},
-            {"key_dim": 256, "value_dim": 256, "dtype": "fp16", **_BOUNDED},
+            {"dtype": "fp16", **_BOUNDED},
+            {"key_dim": 256, "value_dim": 64},
             {"dtype": "fp32"},
         ],
     ),

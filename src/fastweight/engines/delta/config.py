@@ -89,7 +89,8 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
 
     # An fp32 product is three of split operands, which fit in registers only in small tiles.
     chunk = 64 if half else 32 if key_block <= 128 else 16
-    if 4 * chunk * key_bytes > target.shared_memory:
+    is_too_wide = layer.channel_gate and half and key_block > 128  # for three tiles of keys
+    if is_too_wide or 4 * chunk * key_bytes > target.shared_memory:
         chunk //= 2
     value_block = chunk if half else 16
     roomy = half and target.shared_memory > 160_000

@@ -28,7 +28,10 @@ class Problem(NamedTuple):
     batch_invariant: bool | None = None  # None leaves it to the environment
     lower_bound: float | None = None  # a raw gate is this times a sigmoid, and not a softplus
 
-    added_fields = 1  # type: ignore[misc]
+    @staticmethod
+    def added_fields() -> int:
+        """See `Op`."""
+        return 1
 
     @property
     def sequences(self) -> int:

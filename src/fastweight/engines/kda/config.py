@@ -28,7 +28,7 @@ class Config(delta.Config):
 @functools.cache
 def choose_variant(c: delta.Config, target: Target) -> Variant:
     size, precision = c.dtype.itemsize, {torch.bfloat16: "bf16", torch.float16: "fp16"}
-    key_slice, value_slice = (64, 64) if size == 2 else (32, 16)
+    key_slice, value_slice = (c.chunk, c.chunk) if size == 2 else (32, 16)
     stage = value_slice * size * (3 * c.chunk + 2 * key_slice)
     config = Config(
         **vars(c),

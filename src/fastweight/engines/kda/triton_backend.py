@@ -28,11 +28,11 @@ class _Call(ScanCall):
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
         super().__init__(plan, p, d_out)
         self.variant = choose_variant(self.config, target_of(p.v.device))
-        self.given = {"q": self.q, "k": self.k, "gates": self.gates, "sequences": self.sequences}
+        self.given = {"q": self.q, "k": self.k, "sequences": self.sequences}
         levels = self.variant.config.levels
         table = p.v.new_empty((2 + 2 * levels, self.chunk, self.chunk), dtype=torch.bfloat16)
         plan.launch(fill_table, self.variant, (1 + levels, 1), table=table)
-        self.gate = {"g": strided(self.p.g), "table": table}
+        self.gate = {"g": strided(self.p.g), "gates": self.gates, "table": table}
         self.vectors = self.new_vectors(FEEDS_STATE.value + self.variant.config.slices)
         self.pairs = self.new_squares(torch.float32)
 

@@ -3,8 +3,8 @@
 A program holds a block of value channels of one head's state, transposed to `[values, keys]`. Each
 product is then the next one's left operand, and the chain never leaves the registers.
 
-For KDA, q and k come decayed by channel from their chunk's start, for each value head. `writers`
-are then the keys decayed to its end, and `carries` has each channel's decay over it.
+For KDA, q and k come decayed by channel from their chunk's start, for each value head, and k comes
+negated. `writers` are the keys decayed to the chunk's end, and `carries` has each channel's decay.
 """
 
 import triton
@@ -43,7 +43,11 @@ def _load_carry(weights: Vectors, carries, index: tl.tensor, C: tl.constexpr) ->
 
 @triton.jit
 def _load_read(weights: Vectors, ROW: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.full([1, 1], 1.0, tl.float32) if C.channel_gate else load_row(weights, ROW)[None, :]
+    if C.channel_gate:
+        read = tl.full([1, 1], -1.0 if ROW == READ_KEY else 1.0, tl.float32)
+    else:
+        read = load_row(weights, ROW)[None, :]
+    return read
 
 
 @triton.jit
@@ -167,6 +171,7 @@ def carry_gradient(
         d_error = matmul(d_result, load_tile(scores, row, 0), write * matmul(rounded, writer.T))
         d_residual = times_inverse(d_error, load_tile(inverses, row, 0))
         store_tile(d_values, row, column, d_residual.to(key.dtype).T)
-        d_state = matmul((d_result * read_query).to(key.dtype), query, _carried(d_state, carry, C))
+        d_read = d_result if C.channel_gate else (d_result * read_query).to(key.dtype)
+        d_state = matmul(d_read, query, _carried(d_state, carry, C))
         d_state = matmul((d_residual * -read_key).to(key.dtype), key, d_state)
     return d_state

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.diagonal.kernels.channels import (
-    diagonal,
     find_work,
     halving_level,
     load_carry,
@@ -22,7 +21,7 @@ from fastweight.tiles.bands import (
 )
 from fastweight.tiles.decay import exp
 from fastweight.tiles.layouts import widened
-from fastweight.tiles.matmul import pair_product, rounded
+from fastweight.tiles.matmul import diagonal, pair_product, rounded
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided

@@ -12,6 +12,7 @@ from fastweight.engines.delta.kernels.workspace import Vectors, load_row, square
 from fastweight.engines.kda.kernels.tables import HALVES, READS, STRADDLING, WRITES, look_up
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
+    BETA_SLOPE,
     D_LOG_BETA,
     D_OWN,
     FEEDS_STATE,
@@ -30,7 +31,7 @@ from fastweight.tiles.bands import (
     finite_gates,
 )
 from fastweight.tiles.decay import is_reset
-from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
+from fastweight.tiles.gates import Gates, activate_channel_gates
 from fastweight.tiles.layouts import tied, widened
 from fastweight.tiles.matmul import diagonal, matmul, pair_product, rounded
 from fastweight.tiles.norms import norm_backward, norm_factor
@@ -112,7 +113,7 @@ def _load_channels(x: Strided, work: _Work, head: tl.tensor, C: tl.constexpr) ->
 @triton.jit
 def _store_channels(x: Strided, work: _Work, tile: tl.tensor, C: tl.constexpr) -> None:
     window = token_window(x, work.span, work.head, C.key_dim, C.chunk, C.key_slice)
-    store_tile(window, 0, work.column, tile.to(x.data.dtype.element_ty).T)
+    store_tile(window, 0, work.column, tile.to(window.origin.dtype.element_ty).T)
 
 
 @triton.jit
@@ -223,7 +224,8 @@ def _finish_rows(
     x: Strided, shares: Strided, dx: Strided, span: Span, key_head: tl.tensor, C: tl.constexpr
 ) -> None:
     total = tl.zeros([C.chunk, C.key_block], tl.float32)
-    for head in range(key_head * C.group, (key_head + 1) * C.group):
+    for member in tl.range(C.group, num_stages=1):
+        head = key_head * C.group + member
         total += load_tile(token_window(shares, span, head, C.key_dim, C.chunk, C.key_block), 0, 0)
     if C.normalize:
         rows = load_tile(token_window(x, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
@@ -235,7 +237,6 @@ def _finish_rows(
 def finish_gradients(
     q: Strided,
     k: Strided,
-    gates: Gates,
     sequences: Sequences,
     vectors,
     query_shares: Strided,
@@ -259,12 +260,13 @@ def finish_gradients(
         return
     _finish_rows(q, query_shares, dq, span, key_head, C)
     _finish_rows(k, key_shares, dk, span, key_head, C)
-    for head in range(key_head * C.group, (key_head + 1) * C.group):
+    for member in tl.range(C.group, num_stages=1):
+        head = key_head * C.group + member
         rows = vectors_of(vectors, workspace_index(sequences, head, span.entry), C)
         feeds = load_row(rows, FEEDS_TOKENS)
         for part in tl.static_range(C.slices):
             feeds += load_row(rows, FEEDS_STATE + part)
-        beta, slope = load_beta(gates, span, head, rows.token, C.beta_ceiling)
+        beta, slope = load_row(rows, BETA), load_row(rows, BETA_SLOPE)
         # Those paths cancel on correlated keys. This form does not, but is lost as beta vanishes.
         feeds = tl.where(beta > 0.25, load_row(rows, D_LOG_BETA) / tl.maximum(beta, 0.25), feeds)
         store_scalars(d_beta, span, head, rows.token, feeds * slope)

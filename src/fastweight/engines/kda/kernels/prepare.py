@@ -18,6 +18,7 @@ from fastweight.engines.delta.kernels.workspace import (
 from fastweight.engines.kda.kernels.tables import HALVES, READS, WRITES, look_up
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
+    BETA_SLOPE,
     KEY_NORM,
     QUERY_NORM,
     is_keys_pair,
@@ -82,7 +83,7 @@ def prepare_channels(
     index, token = workspace_index(sequences, head, span.entry), tl.arange(0, C.chunk)
     key_head, present = head // C.group, (token < span.length)[:, None]
     query_norm, key_norm = _norms(q, span, key_head, C) * scale, _norms(k, span, key_head, C)
-    beta = load_beta(gates, span, head, token, C.beta_ceiling)[0]
+    beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
 
     pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
     for column in tl.range(0, C.key_block, C.key_slice, num_stages=1):
@@ -101,7 +102,7 @@ def prepare_channels(
         store_tile(
             _slices(query_readers, span, head, C), 0, column, query * query_norm[:, None] * read
         )
-        store_tile(_slices(key_readers, span, head, C), 0, column, key * key_norm[:, None] * read)
+        store_tile(_slices(key_readers, span, head, C), 0, column, key * -key_norm[:, None] * read)
         write = decay_by_token(gate, look_up(table, WRITES, C), C)
         store_tile(_slices(writers, span, head, C), 0, column, key * key_norm[:, None] * write)
         own += tl.sum(query * key, 1)
@@ -119,6 +120,7 @@ def prepare_channels(
         store_row(rows, QUERY_NORM, query_norm)
         store_row(rows, KEY_NORM, key_norm)
         store_row(rows, BETA, beta)
+        store_row(rows, BETA_SLOPE, beta_slope)
     prepared, reach = open_prepared(workspace, sequences, C), pairs * pair_betas(beta, C)
     store_row(open_vectors(prepared.weights, index, WEIGHTS, C), WRITE, beta)
     scores = tl.where(is_keys_pair(C), 0.0, reach)

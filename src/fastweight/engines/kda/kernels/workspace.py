@@ -13,10 +13,11 @@ from fastweight.engines.delta.kernels.workspace import Vectors, open_vectors
 QUERY_NORM = tl.constexpr(0)  # with the scale
 KEY_NORM = tl.constexpr(1)
 BETA = tl.constexpr(2)
-D_OWN = tl.constexpr(3)  # the gradient of the diagonal of the pairs
-D_LOG_BETA = tl.constexpr(4)
-FEEDS_TOKENS = tl.constexpr(5)  # the part of beta's gradient that goes through the pairs
-FEEDS_STATE = tl.constexpr(6)  # and through the outgoing state: one row for each slice of channels
+BETA_SLOPE = tl.constexpr(3)  # its derivative by the stored value
+D_OWN = tl.constexpr(4)  # the gradient of the diagonal of the pairs
+D_LOG_BETA = tl.constexpr(5)
+FEEDS_TOKENS = tl.constexpr(6)  # the part of beta's gradient that goes through the pairs
+FEEDS_STATE = tl.constexpr(7)  # and through the outgoing state: one row for each slice of channels
 
 
 @triton.jit
