@@ -1,6 +1,6 @@
 """Train a small byte-level language model, then sample from it.
 
-    python examples/train_lm.py [--model gdn|gla|rwkv6|gsa] [--text FILE] [--steps N]
+    python examples/train_lm.py [--model gdn|kda|gla|rwkv6|gsa] [--text FILE] [--steps N]
 
 The default text is the documentation that ships with Python. Each paragraph is a document, and a
 batch packs many into one row, where none sees another. Sampling feeds one byte at a time and

@@ -10,7 +10,7 @@ from support.helpers import DEVICE, ROOT, python
 
 EXAMPLE = ROOT / "examples" / "train_lm.py"
 SERVER = ROOT / "examples" / "serve.py"
-MIXERS = ["gdn", "gla", "rwkv6", "gsa"]
+MIXERS = ["gdn", "kda", "gla", "rwkv6", "gsa"]
 
 
 def train(tmp_path, *flags, **environment):
