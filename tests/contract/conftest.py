@@ -24,7 +24,8 @@ _FUSED = {"fused": True, "state_v_first": True}
 _VARIANTS = {
     "fused": ("chunk_gated_delta_rule", _FUSED, {}),
     "fused kda": ("fused_recurrent_kda", _FUSED, {}),
-    "bounded kda": ("chunk_kda", _FUSED | {"lower_bound": -5.0}, {}),
+    # With two heads, the gradients that have one number for each can be near zero by chance.
+    "bounded kda": ("chunk_kda", _FUSED | {"lower_bound": -5.0, "value_heads": 3}, {}),
     "sigmoid norm": ("rms_norm_gated", {}, {"activation": "sigmoid", "weight": None}),
     "abc": ("chunk_gsa", {}, {"g": None, "checkpoint_level": 0}),
 }

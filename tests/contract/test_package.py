@@ -12,6 +12,7 @@ from fastweight.testing.records import RECORDS
 LAYERS = [
     "bench",
     "testing",
+    "plugins",
     "compat",
     "integrations",
     "nn",

@@ -14,6 +14,7 @@ from support.pools import (
     POOL,
     ROWS,
     SLOTS,
+    SMALL,
     assert_states,
     assert_unchanged,
     assert_update,
@@ -89,6 +90,68 @@ def test_sglang_zeroes_the_tokens_that_pad_a_graph(portable_backend):
     assert not o[:, 3:].any()
 
 
+def longer(table):
+    """With rows that belong to no sequence, and hold rubbish."""
+    return torch.cat([table, torch.full_like(table, 99)])
+
+
+def test_sglang_tables_may_be_longer_than_the_batch(portable_backend):
+    def call(**a):
+        tables = {name: longer(a[name]) for name in (SLOTS, ROWS, PARENTS)}
+        return sglang.fused_sigmoid_gating_delta_rule_update(**for_sglang(a | tables))
+
+    assert_update(make_update([4, 3], [0, 2], [1, 0], True, **FUSED), call)
+
+
+def update_buffers(rows, steps, dims=SMALL):
+    sizes = {"u": dims[1:], "k": dims[:1], "g": ()}
+    return {
+        f"{n}_states_buffer": torch.ones(rows, steps, 2, *x, device=DEVICE)
+        for n, x in sizes.items()
+    }
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("also", [{"disable_state_update": True}, {}], ids=["reads", "writes"])
+def test_sglang_keeps_the_updates_of_a_chain(portable_backend, packed, also):
+    lengths, rows = [3, 3 - packed, 3], [2, 0, -1]
+    a = make_update(lengths, [1, 3, 0], dims=(48, 20), packed=packed, **FUSED) | also
+    first, states, buffers = a[POOL].double(), exact_tree(a)[1], update_buffers(4, 4, (48, 20))
+    given = buffers | {ROWS: indices([*rows, 1])}
+    assert_update(
+        a, lambda **a: sglang.fused_sigmoid_gating_delta_rule_update(**for_sglang(a), **given)
+    )
+    u, k, g = buffers.values()
+    for n, row in enumerate(rows[:2]):
+        state = first[a[SLOTS][n]]
+        for t, exact in enumerate(states[n]):
+            state = (
+                state * g[row, t, :, None, None].exp() + u[row, t, :, :, None] * k[row, t, :, None]
+            )
+            torch.testing.assert_close(state, exact, rtol=0, atol=1e-5)
+            u[row, t], k[row, t], g[row, t] = 1, 1, 1
+    assert all(x.eq(1).all() for x in buffers.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("k_states_buffer", {"k_states_buffer": None}),
+        ("g_states_buffer", {"g_states_buffer": update_buffers(2, 2)["g_states_buffer"]}),
+        ("u_states_buffer", {PARENTS: indices([[0, 0]])}),
+        (ROWS, {ROWS: indices([1])}),
+        ("cu_seqlens", update_buffers(1, 1)),
+    ],
+)
+def test_sglang_refuses_bad_buffers_of_updates(monkeypatch, name, changes):
+    monkeypatch.setenv("FASTWEIGHT_CHECK", "1")
+    given = for_sglang(make_update([2], **FUSED)) | update_buffers(1, 2) | {ROWS: indices([0])}
+    before = cloned(given := given | changes)
+    with pytest.raises(ValueError, match=f"^{name}: expected"):
+        sglang.fused_sigmoid_gating_delta_rule_update(**given)
+    assert_unchanged(given, before)
+
+
 def test_sglang_recurrent(portable_backend):
     a = make_update([2, 1], [0, 1], **V_FIRST)
     exact, states = exact_tree(a)
@@ -126,6 +189,8 @@ def test_vllm_resumes_from_the_accepted_column(portable_backend, raw):
     a, places = drafts_for_vllm(**(FUSED if raw else V_FIRST))
     before, (exact, states) = a[POOL].clone(), exact_tree(a | {"allow_neg_eigval": raw})
     exact[:, 3:5] = 0
+
+    places |= {name: longer(places[name]) for name in ("ssm_state_indices", "num_accepted_tokens")}
 
     def call(**options):
         if raw:
@@ -165,7 +230,7 @@ def test_vllm_decode(portable_backend, gate):
     a = make_update([1, 1], [3, 1], **gate)
 
     def call(**a):
-        places = {"initial_state": a[POOL], "ssm_state_indices": a[SLOTS]}
+        places = {"initial_state": a[POOL], "ssm_state_indices": longer(a[SLOTS])}
         return vllm.fused_sigmoid_gating_delta_rule_update(**gated(a), **places)[0]
 
     assert_update(a, call)

@@ -1,6 +1,7 @@
 """What the adapters for SGLang and vLLM share."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -9,8 +10,10 @@ from fastweight.engines.step.operator import serve
 from fastweight.engines.step.request import Request
 from fastweight.ops.delta_arguments import Options, Raw, checked_problem
 from fastweight.ops.pool_arguments import (
+    bounded_length,
     check_out,
     check_per_sequence,
+    check_per_token,
     check_pool,
     refuse_gradients,
 )
@@ -66,17 +69,46 @@ def gated_problem(
     return checked_problem((q, k, v, a, b), options, channel_gate=per_channel)
 
 
-def _split(mixed_qkv: Tensor, pool: Tensor) -> tuple[Tensor, ...]:
-    """q, k and v, which lie side by side in each row."""
+def split_qkv(mixed_qkv: Tensor, pool: Tensor, packed: bool = False) -> tuple[Tensor, ...]:
+    """q, k and v, which lie side by side in each row. Unless packed, a row is a sequence."""
     check_tensor("mixed_qkv", mixed_qkv, "B, channels", (None, None))
     check_tensor("initial_state", pool, "slots, Hv, V, K", (None,) * 4)
     (batch, width), (_, heads, value_dim, key_dim) = mixed_qkv.shape, pool.shape
     keys, odd = divmod(width - heads * value_dim, 2)
     if min(keys, key_dim, value_dim) <= 0 or keys % key_dim or odd:
         raise fail("mixed_qkv", f"2 * Hk * {key_dim} + {heads} * {value_dim} channels", width)
-    shape = batch, 1, keys // key_dim, key_dim
+    tokens = (1, batch) if packed else (batch, 1)
+    shape = *tokens, keys // key_dim, key_dim
     q, k = mixed_qkv[:, :keys].reshape(shape), mixed_qkv[:, keys : 2 * keys].reshape(shape)
-    return q, k, mixed_qkv[:, 2 * keys :].reshape((batch, 1, heads, value_dim))
+    return q, k, mixed_qkv[:, 2 * keys :].reshape((*tokens, heads, value_dim))
+
+
+def reading(p: Problem, pool: Any, slots: Any, resume: Tensor | None, first_slot: int) -> Request:
+    """Sequences start from their slots or, of `[N, tokens]` slots, from column `resume - 1`."""
+    r = Request(pool=pool, slots=slots, first_slot=first_slot, skips_padding=True)
+    if is_tensor(slots) and slots.ndim == 2:
+        check_per_token("ssm_state_indices", slots, p)
+        if resume is None:
+            return r._replace(slots=slots[:, 0])
+        check_per_sequence("num_accepted_tokens", resume, p)
+        return r._replace(resume=resume)
+    if resume is not None:
+        raise fail("num_accepted_tokens", "None unless ssm_state_indices is [N, tokens]", "a value")
+    check_per_sequence("ssm_state_indices", slots, p)
+    return r
+
+
+def step_pool(
+    p: Problem, out: Tensor, pool: Any, slots: Any, resume: Tensor | None = None, *, first_slot: int
+) -> None:
+    """In place. `[N, tokens]` slots get each token's state. Padding gives zeros."""
+    refuse_gradients(p, initial_state=pool, out=out)
+    check_pool("initial_state", pool, p, written=True)
+    r = reading(p, pool, slots, resume, first_slot)._replace(out=out)
+    if slots.ndim == 1:
+        return serve(p, r._replace(writes_back=True))
+    longest = bounded_length("ssm_state_indices", slots.shape[1], p, None)
+    serve(p, r._replace(rows=slots, longest=longest))
 
 
 def packed_decoder(module: str, first_slot: int) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -99,13 +131,10 @@ def packed_decoder(module: str, first_slot: int) -> Callable[..., tuple[Tensor, 
         """One token for each row of `mixed_qkv`. Returns `out` and the pool `initial_state`."""
         pool, options = initial_state, Options(scale, use_qk_l2norm_in_kernel)
         raw = Raw(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
-        p = gated_problem((*_split(mixed_qkv, pool), a, b), options, raw)
-        refuse_gradients(p, initial_state=pool, out=out)
-        check_pool("initial_state", pool, p, written=True)
+        p = gated_problem((*split_qkv(mixed_qkv, pool), a, b), options, raw)
         check_per_sequence("ssm_state_indices", ssm_state_indices, p)
         check_out(out, p)
-        request = Request(out, pool=pool, slots=ssm_state_indices, writes_back=True)
-        serve(p, request._replace(first_slot=first_slot, skips_padding=True))
+        step_pool(p, out, pool, ssm_state_indices, first_slot=first_slot)
         return out, pool
 
     decode = planned(fused_recurrent_gated_delta_rule_packed_decode)

@@ -1,20 +1,12 @@
-"""States inside sequences, as prefix caches keep them."""
+"""The state that enters each chunk, which SGLang's prefill returns."""
 
 import torch
 from torch import Tensor
 
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
-from fastweight.runtime.rows import write_rows
 
 CHUNK = operator.STATE_SPACING
-
-
-def _packed(p: Problem) -> tuple[Problem, Tensor]:
-    """The problem with its rows packed, and its offsets."""
-    p = p.packed()
-    assert p.cu_seqlens is not None
-    return p, p.cu_seqlens.long()
 
 
 def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = None) -> Tensor:
@@ -25,7 +17,7 @@ def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = N
     """
     if p.cu_seqlens is None:
         count = p.v.shape[0] * -(-p.v.shape[1] // CHUNK)
-    p, offsets = _packed(p)
+    p, offsets = p.packed(), p.offsets()
     counts = -(-offsets.diff() // CHUNK)
     count = int(counts.sum()) if count is None else count
     if count == 0 or p.v.shape[1] == 0:
@@ -35,21 +27,3 @@ def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = N
     owners = (torch.searchsorted(firsts, rows, right=True) - 1).clamp(min=0)
     positions = (offsets[owners] + (rows - firsts[owners]) * CHUNK).clamp(0, p.v.shape[1] - 1)
     return operator.states_at(p, positions, owners, p.v.dtype)
-
-
-def keep_checkpoints(p: Problem, tokens: Tensor, least: int, buffer: Tensor) -> None:
-    """Write to `buffer[n]` the unrounded state after `tokens[n]` tokens of sequence n.
-
-    Only multiples of the chunk are kept, from `least` on and below the sequence's length.
-    """
-    p, offsets = _packed(p)
-    wanted = (tokens >= least) & (tokens % CHUNK == 0) & (tokens < offsets.diff())
-    # Each sequence becomes two, and the first of them ends at the checkpoint.
-    bounds = torch.stack([offsets[:-1], offsets[:-1] + tokens.where(wanted, 0)], 1).flatten()
-    halves = p._replace(
-        cu_seqlens=torch.cat([bounds, offsets[-1:]]),
-        initial_state=None if p.initial_state is None else p.initial_state.repeat_interleave(2, 0),
-    )
-    states = operator.CHUNKED.forward(halves, True)[1]
-    assert states is not None
-    write_rows(buffer, (torch.arange(len(wanted), device=wanted.device),), wanted, states[::2])

@@ -5,18 +5,25 @@ from typing import Any
 from torch import Tensor
 
 from fastweight.compat._servers import check_softplus, gated_problem, packed_decoder, refuse_options
-from fastweight.compat._states import CHUNK, chunk_states, keep_checkpoints
-from fastweight.engines.delta.operator import CHUNKED
+from fastweight.compat._states import CHUNK, chunk_states
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import RECURRENT, serve
-from fastweight.engines.step.request import Request, check_distinct, check_indices, check_range
-from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
-from fastweight.ops.pool_arguments import check_per_sequence, check_pool, refuse_gradients
+from fastweight.engines.step.prefill import Prefill, check_slots, first_states, prefill
+from fastweight.engines.step.request import Request, check_distinct, check_range
+from fastweight.ops.delta_arguments import Options, Raw, checked_problem
+from fastweight.ops.pool_arguments import (
+    bounded_length,
+    check_checkpoints,
+    check_per_sequence,
+    check_pool,
+    refuse_gradients,
+    row_count,
+)
 from fastweight.ops.serving import checked_update
 from fastweight.runtime.buffer import computed
-from fastweight.runtime.checks import INDICES, check_tensor, check_writable, may_read
+from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail, may_read
 from fastweight.runtime.plan import planned
-from fastweight.runtime.rows import read_rows, write_rows
+from fastweight.runtime.rows import first_rows, write_rows
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -27,27 +34,19 @@ __all__ = [
 Pair = tuple[Any, Any]  # of optional tensors
 
 
-def _prefill(p: Problem, r: Request, chunks: Pair, tracked: Pair, mapped: Pair) -> Pair:
-    """o and h. Its shapes depend on the lengths, so it is one action of a plan."""
-    (pool, slots), (track_state, track_chunk), (out, rows) = (r.pool, r.slots), tracked, mapped
-    check_indices(p, r)
+def _prefill(p: Problem, r: Prefill, chunks: Pair, tracked: Tensor | None, mapped: Pair) -> Tensor:
+    """It returns h, whose shape depends on the lengths. So it is one action of a plan."""
+    out, rows = mapped
+    check_slots(p, r)
     if out is not None and may_read(p.v):
         check_range("output_indices", rows, out.shape[1])
         check_distinct("output_indices", rows.tolist(), 0)
-    if pool is not None and slots is not None:
-        real = (slots >= 0) & (slots < len(pool))
-        p = p._replace(initial_state=read_rows(pool, slots, real))
-    o, final = CHUNKED.forward(p, True)
-    h = chunk_states(p, None if chunks[0] is None else len(chunks[0]), firsts=chunks[1])
-    if track_state is not None:
-        keep_checkpoints(p, track_chunk.long() * CHUNK, 0, track_state)
-    if r.writes_back and pool is not None and slots is not None:
-        if p.cu_seqlens is not None:
-            real &= p.cu_seqlens.diff() > 0
-        write_rows(pool, (slots,), real, final)
+    count = None if chunks[0] is None else len(chunks[0])
+    h = chunk_states(p._replace(initial_state=first_states(r)), count, firsts=chunks[1])
+    prefill(p, r._replace(checkpoint_tokens=None if tracked is None else tracked.long() * CHUNK))
     if out is not None:
-        write_rows(out[0], (rows,), (rows >= 0) & (rows < out.shape[1]), o.flatten(0, 1))
-    return o, h.unflatten(0, (len(o), len(h) // max(len(o), 1)))
+        write_rows(out[0], (rows,), (rows >= 0) & (rows < out.shape[1]), r.out.flatten(0, 1))
+    return h.unflatten(0, (len(r.out), len(h) // max(len(r.out), 1)))
 
 
 @planned
@@ -94,19 +93,18 @@ def chunk_gated_delta_rule(
             "output_indices", output_indices, "B * T", (batch * tokens,), INDICES, v.device
         )
     if track_state is not None or track_chunk_idx is not None:
-        check_states("track_state", track_state, "N", (p.sequences,), p)
-        check_writable("track_state", track_state)
-        check_per_sequence("track_chunk_idx", track_chunk_idx, p)
+        check_checkpoints(("track_state", "track_chunk_idx"), track_state, track_chunk_idx, p)
     if chunk_indices is not None:
         check_tensor("chunk_indices", chunk_indices, "chunks, 2", (None, 2), INDICES, v.device)
     if chunk_offsets is not None:
-        check_tensor("chunk_offsets", chunk_offsets, "N+1", (p.sequences + 1,), INDICES, v.device)
+        rows = row_count(chunk_offsets, p.sequences + 1)
+        check_tensor("chunk_offsets", chunk_offsets, "N+1", (rows,), INDICES, v.device)
 
-    r = Request(pool=pool, slots=initial_state_indices, writes_back=bool(inplace_update))
-    pairs = (chunk_indices, chunk_offsets), (track_state, track_chunk_idx), (out, output_indices)
-    o, h = computed(
-        _prefill, p, r, *pairs, like=lambda: p.empty_results(True)
-    )  # h is only returned
+    o, slots = p.v.new_empty(p.v.shape), None if pool is None else initial_state_indices
+    r = Prefill(o, pool, first_rows(slots, p.sequences), checkpoints=track_state)
+    r = r._replace(writes_back=bool(inplace_update))
+    tables = (chunk_indices, chunk_offsets), track_chunk_idx, (out, output_indices)
+    h = computed(_prefill, p, r, *tables, like=lambda: o.new_empty(()))  # it is only returned
     return o if out is None else out, None, h
 
 
@@ -129,6 +127,24 @@ def fused_recurrent_gated_delta_rule(
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first=True)
     p = checked_problem((q, k, v, g, beta), options, initial_state, recurrent=True)
     return RECURRENT.forward(p, bool(output_final_state))
+
+
+def _keeping_updates(p: Problem, r: Request, u: Any, k: Any, g: Any) -> Request:
+    """The server replays the accepted tokens of a chain from these."""
+    (heads, value_dim), device = p.v.shape[2:], p.v.device
+    if r.parents is not None or p.g.ndim == 4:
+        raise fail("u_states_buffer", "None for a tree, and with is_kda", "a tensor")
+    shape = None, None, heads, value_dim
+    check_tensor("u_states_buffer", u, "rows, steps, Hv, V", shape, device=device)
+    sizes = *u.shape[:3], p.k.shape[3]
+    check_tensor("k_states_buffer", k, "rows, steps, Hv, K", sizes, device=device)
+    check_tensor("g_states_buffer", g, "rows, steps, Hv", u.shape[:3], device=device)
+    for name, x in {"u_states_buffer": u, "k_states_buffer": k, "g_states_buffer": g}.items():
+        check_writable(name, x)
+        refuse_gradients(p, **{name: x})
+    check_per_sequence("intermediate_state_indices", r.rows, p)
+    longest = bounded_length("u_states_buffer", u.shape[1], p, r.longest)
+    return r._replace(updates=u, keys=k, log_gates=g, longest=longest)
 
 
 @planned
@@ -178,9 +194,6 @@ def fused_sigmoid_gating_delta_rule_update(
         replayssm_beta=replayssm_beta,
         ring_indices=ring_indices,
         match_cutedsl_decode=match_cutedsl_decode,
-        u_states_buffer=u_states_buffer,
-        k_states_buffer=k_states_buffer,
-        g_states_buffer=g_states_buffer,
     )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens)
     raw = Raw(A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
@@ -191,7 +204,11 @@ def fused_sigmoid_gating_delta_rule_update(
     r = Request(out, pool=initial_state_source, slots=initial_state_indices)
     r = r._replace(snapshots=intermediate_states_buffer, rows=intermediate_state_indices)
     r = r._replace(parents=retrieve_parent_token, writes_back=not disable_state_update)
-    serve(p, checked_update(p, r, cache_steps))
+    r = checked_update(p, r, cache_steps)
+    buffers = u_states_buffer, k_states_buffer, g_states_buffer
+    if any(x is not None for x in buffers):
+        r = _keeping_updates(p, r._replace(rows=intermediate_state_indices), *buffers)
+    serve(p, r)
     return out
 
 

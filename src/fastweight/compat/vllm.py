@@ -1,23 +1,30 @@
 """The Gated DeltaNet functions that vLLM 0.35 calls. States are value-first, and slots ≤ 0 pad."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fastweight.compat._servers import check_softplus, gated_problem, packed_decoder
-from fastweight.compat._states import CHUNK, keep_checkpoints
+from fastweight.compat._servers import (
+    check_softplus,
+    gated_problem,
+    packed_decoder,
+    reading,
+    step_pool,
+)
+from fastweight.compat._states import CHUNK
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import serve
-from fastweight.engines.step.request import Request
-from fastweight.ops.delta_arguments import Options, Raw, check_states, checked_problem
+from fastweight.engines.step.prefill import keep_checkpoints
+from fastweight.ops.delta_arguments import Options, Raw, checked_problem
 from fastweight.ops.pool_arguments import (
-    bounded_length,
-    check_per_sequence,
+    check_checkpoints,
     check_pool,
     refuse_gradients,
 )
-from fastweight.runtime.buffer import computed, is_tensor, nothing
-from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
+from fastweight.runtime.buffer import computed, nothing
+from fastweight.runtime.checks import check_tensor, check_writable, fail
 from fastweight.runtime.plan import planned
 from fastweight.runtime.rows import overwrite
 
@@ -38,8 +45,7 @@ def _output_view(buffer: Tensor, v: Tensor) -> Tensor:
 
 
 def _keep_checkpoints(buffer: Tensor, tokens: Tensor, p: Problem) -> None:
-    with torch.no_grad():
-        keep_checkpoints(p, tokens.long(), CHUNK, buffer)
+    keep_checkpoints(p, tokens.where(tokens % CHUNK == 0, 0), 1, buffer)
 
 
 def _token_rows(v: Tensor, offsets: Tensor | None) -> Tensor:
@@ -77,9 +83,8 @@ def chunk_gated_delta_rule(
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first=True)
     p = checked_problem((q, k, v, g, beta), options, initial_state)
     if checkpoint_state is not None or checkpoint_offsets is not None:
-        check_states("checkpoint_state", checkpoint_state, "N", (p.sequences,), p)
-        check_writable("checkpoint_state", checkpoint_state)
-        check_per_sequence("checkpoint_offsets", checkpoint_offsets, p)
+        names = "checkpoint_state", "checkpoint_offsets"
+        check_checkpoints(names, checkpoint_state, checkpoint_offsets, p)
     out = None if core_attn_out is None else _output_view(core_attn_out, p.v)
     o, final_state = CHUNKED.forward(p, bool(output_final_state))
     if checkpoint_state is not None and checkpoint_offsets is not None:
@@ -90,40 +95,24 @@ def chunk_gated_delta_rule(
 
 
 def _step(
-    p: Problem, pool: Tensor | None, in_place: bool, slots: Tensor | None, resume: Tensor | None
+    p: Problem, pool: Any, in_place: bool, slots: Tensor | None, resume: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The outputs, and the pool or else a new `[B * T, Hv, V, K]` of each token's state."""
-    refuse_gradients(p, initial_state=pool)
-    check_pool("initial_state", pool, p, in_place)
-    assert pool is not None
-    (batch, tokens), device = p.v.shape[:2], p.v.device
-    out = p.v.new_empty(p.v.shape)
-    r = Request(out, pool=pool, slots=slots, first_slot=1, skips_padding=True)
-    if is_tensor(slots) and slots.ndim == 2:
-        check_tensor("ssm_state_indices", slots, "N, tokens", (p.sequences, None), INDICES, device)
-        if resume is not None:
-            check_per_sequence("num_accepted_tokens", resume, p)
-        r = r._replace(resume=resume) if resume is not None else r._replace(slots=slots[:, 0])
-        if in_place:
-            longest = bounded_length("ssm_state_indices", slots.shape[1], p, None)
-            r = r._replace(rows=slots, longest=longest)
-    elif resume is not None:
-        raise fail("num_accepted_tokens", "None unless ssm_state_indices is [N, tokens]", "a value")
-    elif slots is not None or in_place:
-        check_per_sequence("ssm_state_indices", slots, p)
-        r = r._replace(writes_back=bool(in_place))
+    (batch, tokens), out = p.v.shape[:2], p.v.new_empty(p.v.shape)
     if in_place:
-        serve(p, r)
+        step_pool(p, out, pool, slots, resume, first_slot=1)
         return out, pool
 
+    refuse_gradients(p, initial_state=pool)
+    check_pool("initial_state", pool, p, written=False)
     shape = p.sequences, tokens + 1
     rows = computed(
         _token_rows, p.v, p.cu_seqlens, like=lambda: out.new_empty(shape, dtype=torch.long)
     )
-    if slots is None:  # a sequence's state is then the one at the index of its first token
-        r = r._replace(slots=rows[:, 0], first_slot=0)
+    # Without slots, a sequence's state is the one at the index of its first token.
+    r = reading(p, pool, rows[:, 0] if slots is None else slots, resume, int(slots is not None))
     states = pool.new_full((batch * tokens, *pool.shape[1:]), 0)
-    serve(p, r._replace(snapshots=states[:, None], rows=rows[:, :tokens]))
+    serve(p, r._replace(out=out, snapshots=states[:, None], rows=rows[:, :tokens]))
     return out, states
 
 

@@ -1,5 +1,7 @@
 """Checks of what the serving functions take beside a problem: pools, indices and buffers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,8 +20,23 @@ def refuse_gradients(p: Problem, **others: Tensor | None) -> None:
                 raise fail(name, expected, "a tensor that requires grad")
 
 
+def row_count(x: object, sequences: int, axes: int = 1) -> int | None:
+    """What a table's first size must be. Servers pass more rows than the batch has."""
+    return None if is_tensor(x) and x.ndim == axes and x.shape[0] >= sequences else sequences
+
+
 def check_per_sequence(name: str, x: object, p: Problem) -> None:
-    check_tensor(name, x, "N", (p.sequences,), INDICES, p.v.device)
+    check_tensor(name, x, "N", (row_count(x, p.sequences),), INDICES, p.v.device)
+
+
+def check_per_token(name: str, x: object, p: Problem) -> None:
+    check_tensor(name, x, "N, tokens", (row_count(x, p.sequences, 2), None), INDICES, p.v.device)
+
+
+def check_checkpoints(names: tuple[str, str], states: Any, places: object, p: Problem) -> None:
+    check_states(names[0], states, "N", (row_count(states, p.sequences, 4),), p)
+    check_writable(names[0], states)
+    check_per_sequence(names[1], places, p)
 
 
 def check_pool(name: str, pool: Tensor | None, p: Problem, written: bool) -> None:
@@ -33,7 +50,7 @@ def check_out(out: Tensor | None, p: Problem) -> None:
     check_writable("out", out)
 
 
-def bounded_length(name: str, bound: int | None, p: Problem, longest: int | None) -> int | None:
+def bounded_length(name: str, bound: int | None, p: Problem, longest: Any) -> int | None:
     """The lower of two bounds on the lengths. A dense batch is held to `bound` at once."""
     if bound is None:
         return longest
@@ -50,7 +67,7 @@ def tree_length(parents: Tensor | None, p: Problem, max_seqlen: int | None = Non
     if parents is None:
         return longest
     name = "retrieve_parent_token"
-    check_tensor(name, parents, "N, tokens", (p.sequences, None), INDICES, p.v.device)
+    check_per_token(name, parents, p)
     return bounded_length(name, parents.shape[1], p, longest)
 
 

@@ -79,11 +79,16 @@ class Buffer:
             return self
         return self.plan.compute(Tensor.to, self, dtype, like=self.new_empty(self.shape, dtype))
 
-    def contiguous(self) -> "Buffer":
+    def is_contiguous(self) -> bool:
         dense = dense_strides(self.shape)
         if self.strides == dense or 0 in self.shape:
-            return self
-        if all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)):
+            return True
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
+        )
+
+    def contiguous(self) -> "Buffer":
+        if self.is_contiguous():
             return self
         return self.plan.compute(Tensor.contiguous, self, like=self.new_empty(self.shape))
 

@@ -7,7 +7,6 @@ pass or raise, and its operators record what is to be done. Later calls only rep
 import functools
 import inspect
 import operator
-from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from torch.autograd.graph import increment_version
 from fastweight.runtime import unstable
 from fastweight.runtime.buffer import ALIGNMENT, Buffer, buffers_in, with_tensors
 from fastweight.runtime.compile import Arguments, Grid, Kernel, Variant, compile_kernels, kernel_for
+from fastweight.runtime.rows import overwrite
 from fastweight.runtime.settings import Settings, current_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -82,6 +82,16 @@ class Plan:
         self.apart |= pairs
         return self._overlapping and bool(pairs)
 
+    def into(self, out: Any, read: Iterable[Any], job: Callable[[], Any]) -> Any:
+        """Record a `job` whose first result goes to `out`: with no copy, if kernels write it."""
+        start, results = len(self.actions), job()
+        first = results[0]
+        if out.is_contiguous() and not (out.address or self.skips or self.may_overlap(out, read)):
+            self.compute(Tensor.detach, out, like=first)
+            self.actions.insert(start, self.actions.pop())
+        self.compute(overwrite, out, first)  # PyTorch skips a copy onto itself
+        return results
+
     def note_writes(self, written: Iterable[Any]) -> None:
         """Tell autograd of the arguments that kernels change."""
         if indices := [x.index for x in written if x is not None and x.index < self.given]:
@@ -118,7 +128,8 @@ class Plan:
             self.record(self.anticipate, when=False)
         device = self.buffers[0].device
         spares = [
-            kernel_for(f, x, device, dict(ChainMap(*named)), []) for f, x, named in self.spares
+            kernel_for(f, x, device, functools.reduce(operator.or_, named), [])
+            for f, x, named in self.spares
         ]
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             compile_kernels([*kernels, *spares])

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _per_row(mask: Tensor, rows: Tensor) -> Tensor:
     return mask.view(-1, *[1] * (rows.ndim - 1))
+
+
+def first_rows(table: Any, count: int) -> Any:
+    return table if table is None or table.shape[0] == count else table[:count]
 
 
 def read_rows(table: Tensor, indices: Tensor, wanted: Tensor) -> Tensor:

@@ -64,13 +64,18 @@ class Problem(NamedTuple):
     def empty_gradients(self) -> "Gradients":
         return Gradients._make(None if x is None else x.new_empty(x.shape) for x in self[:8])
 
+    def offsets(self) -> Tensor:
+        """In int64, among the tokens of all rows."""
+        if self.cu_seqlens is not None:
+            return self.cu_seqlens.long()
+        return torch.arange(self.v.shape[0] + 1, device=self.v.device) * self.v.shape[1]
+
     def packed(self) -> "Problem":
         """With the rows of a dense batch in one."""
         if self.cu_seqlens is not None:
             return self
-        offsets = torch.arange(self.v.shape[0] + 1, device=self.v.device) * self.v.shape[1]
         tokenwise = [x.flatten(0, 1)[None] for x in self[:5]]
-        return Problem._make(tokenwise + list(self[5:]))._replace(cu_seqlens=offsets)
+        return Problem._make(tokenwise + list(self[5:]))._replace(cu_seqlens=self.offsets())
 
     def empty_states_at(self, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
         return self.v.new_empty((owners.shape[0], *self.v.shape[2:], self.k.shape[3]), dtype=dtype)

@@ -9,11 +9,18 @@ from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.kda import operator as kda
 from fastweight.engines.step import torch_backend, torch_gradients
-from fastweight.engines.step.request import Request, check_indices, check_real_gates
+from fastweight.engines.step.request import (
+    OF_UPDATES,
+    PER_SEQUENCE,
+    Request,
+    check_indices,
+    check_real_gates,
+)
 from fastweight.runtime.backends import Engine, in_pytorch
 from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.op import Op
+from fastweight.runtime.rows import first_rows
 
 _MOST_WALKED = 16  # tokens in an average sequence
 
@@ -24,11 +31,18 @@ _POOLS = _ENGINE._replace(
 )
 
 
+# The walk's variant that keeps each token's update.
+KEEPING_UPDATES = _POOLS._replace(proven=False)
+
+
 def _pool_op(name: str, *written: str) -> Op:
     def flops(p: Problem, out: Tensor | None, *_: Any) -> int:
         return p.flops if out is not None else p.flops * 2 // 3
 
-    return Op(name, Problem, Request.__annotations__, _POOLS, "serve", flops, mutates=written)
+    engine, fields = KEEPING_UPDATES, Request.__annotations__
+    if "updates" not in written:
+        engine, fields = _POOLS, {n: kind for n, kind in fields.items() if n not in OF_UPDATES}
+    return Op(name, Problem, fields, engine, "serve", flops, mutates=written)
 
 
 def chunked_form(p: Problem) -> Differentiable:
@@ -64,6 +78,7 @@ def _backward(p: Problem, d_out: Tensor, d_state: Tensor | None, forced: str | N
 
 _READ = _pool_op("read_pool", "out", "final", "snapshots")
 _WRITE = _pool_op("update_pool", "out", "final", "pool", "snapshots")
+_KEEP = _pool_op("keep_updates", "out", "pool", "snapshots", *OF_UPDATES)
 RECURRENT = Differentiable("recurrent_delta_rule", Problem, Gradients, _ENGINE)
 RECURRENT.forward_op.serve = _forward  # type: ignore[method-assign]
 RECURRENT.backward_op.serve = _backward  # type: ignore[method-assign]
@@ -71,4 +86,8 @@ RECURRENT.backward_op.serve = _backward  # type: ignore[method-assign]
 
 def serve(p: Problem, r: Request) -> None:
     """Fill what the request asks for. It is not differentiable."""
-    (_WRITE if r.writes_pool else _READ)(p, *r, forced_backend(p.v))
+    r = r._replace(**{name: first_rows(getattr(r, name), p.sequences) for name in PER_SEQUENCE})
+    if r.updates is not None:
+        _KEEP(p, *r, forced_backend(p.v))
+    else:
+        (_WRITE if r.writes_pool else _READ)(p, *(*r,)[: -len(OF_UPDATES)], forced_backend(p.v))

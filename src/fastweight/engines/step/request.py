@@ -13,6 +13,8 @@ from fastweight.runtime.checks import check_gates, check_offsets, fail, may_read
 from fastweight.runtime.op import Size
 
 MAX_TREE = 64  # tokens that the kernels can follow parents among: the bits of a mask
+PER_SEQUENCE = "slots", "resume", "rows", "parents", "accepted"  # of a request
+OF_UPDATES = "updates", "keys", "log_gates"
 
 
 class Request(NamedTuple):
@@ -35,13 +37,21 @@ class Request(NamedTuple):
     first_slot: int = 0  # lower slots are padding
     skips_padding: bool = False  # padding then gives zeros, and no snapshots
     spare_tokens: bool = False  # unread. Exported programs pass it
+    # What each token does to the state, `S ← exp(g) S + k uᵀ`, at the `[N]` rows.
+    updates: Tensor | None = None  # [rows, steps, Hv, V]
+    keys: Tensor | None = None  # [rows, steps, Hv, K]
+    log_gates: Tensor | None = None  # [rows, steps, Hv]
 
     @property
     def token_states(self) -> Tensor | None:
         """Where `rows` point, as `[rows, steps, ...]`."""
-        if self.rows is None or self.snapshots is not None:
+        if not self.rows_are_slots:
             return self.snapshots
         return None if self.pool is None else self.pool[:, None]
+
+    @property
+    def rows_are_slots(self) -> bool:
+        return self.rows is not None and self.snapshots is None and self.updates is None
 
     @property
     def first_row(self) -> int:
@@ -49,7 +59,7 @@ class Request(NamedTuple):
 
     @property
     def writes_pool(self) -> bool:
-        return self.writes_back or (self.rows is not None and self.snapshots is None)
+        return self.writes_back or self.rows_are_slots
 
 
 def _refuse(name: str, expected: str, values: Tensor, wrong: Tensor) -> None:
@@ -104,6 +114,8 @@ def check_indices(p: Problem, r: Request) -> None:
     if r.parents is not None:
         parents, token = r.parents.cpu(), torch.arange(r.parents.shape[1])
         wrong = ((parents < -1) | (parents >= token)) & (token > 0) & _within(lengths, parents)
+        if r.slots is not None and r.slots.ndim == 1:  # SGLang leaves those of padding unwritten
+            wrong &= (r.slots.cpu() >= r.first_slot)[:, None]
         _refuse("retrieve_parent_token", "-1 or an earlier token", parents, wrong)
 
     if r.pool is not None and r.slots is not None:
@@ -115,12 +127,13 @@ def check_indices(p: Problem, r: Request) -> None:
         check_range(name, r.slots, r.pool.shape[0])
         if r.writes_back:
             check_distinct(name, compress(r.slots.tolist(), active), r.first_slot)
-    if r.rows is not None and (states := r.token_states) is not None:
+    tables = [x for x in (r.token_states, r.updates) if x is not None]
+    if r.rows is not None and tables:
         rows, name = r.rows.cpu(), "intermediate_state_indices"
         used = torch.tensor(active, dtype=torch.bool)
         if rows.ndim == 2:
             used, name = _within(lengths, rows), "ssm_state_indices"
-        check_range(name, rows.where(used, -1), len(states))
+        check_range(name, rows.where(used, -1), min(map(len, tables)))
         check_distinct(name, rows[used].tolist(), r.first_row)
 
 

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.delta.problem import Problem
+from fastweight.engines.delta.torch_activations import Activations
 from fastweight.engines.step import torch_chains
-from fastweight.engines.step.request import Request
+from fastweight.engines.step.request import PER_SEQUENCE, Request
 from fastweight.engines.step.torch_tokens import Tokens, read_state
 from fastweight.runtime.groups import Groups, has_groups
 from fastweight.runtime.rows import overwrite, read_rows, write_rows
-
-_PER_SEQUENCE = "slots", "resume", "rows", "parents", "accepted"
 
 
 def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -32,8 +31,9 @@ def _start_slots(r: Request, sequence: Tensor) -> tuple[Tensor, Tensor]:
     return slots, (slots >= r.first_slot) & (slots < (0 if r.pool is None else len(r.pool)))
 
 
-def _keep_snapshots(r: Request, tokens: Tokens, live: Tensor, states: Tensor) -> None:
-    if r.rows is None or (buffer := r.token_states) is None:
+def _keep(r: Request, tokens: Tokens, live: Tensor, buffer: Tensor | None, kept: Tensor) -> None:
+    """Write something of each token to its row and step."""
+    if r.rows is None or buffer is None:
         return
     steps, unused = tokens.positions, torch.zeros_like(tokens.positions)
     if r.rows.ndim == 1:
@@ -41,14 +41,14 @@ def _keep_snapshots(r: Request, tokens: Tokens, live: Tensor, states: Tensor) ->
     else:
         rows, steps = _entries(r.rows, tokens.owners, steps), unused
     wanted = live & (rows >= r.first_row) & (rows < len(buffer)) & (steps < buffer.shape[1])
-    write_rows(buffer, (rows, steps), wanted, tokens.user_layout(states))
+    write_rows(buffer, (rows, steps), wanted, kept)
 
 
 def _serve_from_bank(p: Problem, r: Request) -> None:
     """The bank has a row for each sequence, one for spare tokens, and maybe one per token."""
     tokens, number = Tokens(p), p.sequences
     count, sequence = len(tokens.v), torch.arange(number, device=p.v.device)
-    remembers = any(x is not None for x in (r.rows, r.parents, r.accepted))
+    remembers = any(x is not None for x in (r.token_states, r.parents, r.accepted))
     bank = tokens.new_states(number + 1 + (count if remembers else 0))
     slots, real = _start_slots(r, sequence)
     if r.pool is not None:
@@ -67,9 +67,11 @@ def _serve_from_bank(p: Problem, r: Request) -> None:
         sources = torch.where(follows, targets - tokens.positions + parents, tokens.owners)
         ends = torch.where(moves, number + 1 + tokens.starts + last, sequence)
 
-    out = torch.empty_like(tokens.v)
+    out, errors = torch.empty_like(tokens.v), torch.empty_like(tokens.v)
     for step in tokens.steps:
-        state = bank[targets[step]] = tokens.step(bank[sources[step]], step)
+        decayed = tokens.decayed(bank[sources[step]], step)
+        error = errors[step] = tokens.errors(decayed, step)
+        state = bank[targets[step]] = tokens.written(decayed, error, step)
         if r.out is not None:
             out[step] = read_state(state, tokens.q[step])
 
@@ -82,7 +84,11 @@ def _serve_from_bank(p: Problem, r: Request) -> None:
         r.final.copy_(tokens.user_layout(bank[ends]))
     if r.writes_back and r.pool is not None:
         write_rows(r.pool, (slots,), real & moves, tokens.user_layout(bank[ends]))
-    _keep_snapshots(r, tokens, live, bank[number + 1 :])
+    _keep(r, tokens, live, r.token_states, tokens.user_layout(bank[number + 1 :]))
+    if r.updates is not None:
+        _keep(r, tokens, live, r.updates, errors * tokens.beta)
+        _keep(r, tokens, live, r.keys, tokens.k)
+        _keep(r, tokens, live, r.log_gates, Activations(p).gate.flatten(0, 1))
 
 
 def _serve(p: Problem, r: Request) -> None:
@@ -97,7 +103,7 @@ def serve(p: Problem, *fields: Any) -> None:
         return _serve(p, r)
     if r.pool is not None and r.slots is None:
         r = r._replace(slots=torch.arange(p.sequences))
-    tables = {name: x for name in _PER_SEQUENCE if (x := getattr(r, name)) is not None}
+    tables = {name: x for name in PER_SEQUENCE if (x := getattr(r, name)) is not None}
     out = None if r.out is None else p.v.new_zeros(p.v.shape)  # the request's may be an input
     for group in Groups(p, most=p.sequences).all:
         dense, own = group.of(p), {name: x[group.members] for name, x in tables.items()}

@@ -13,7 +13,7 @@ from fastweight.engines.step import config
 from fastweight.engines.step.config import FEW, MANY, SEVERAL, TREE_SIZES
 from fastweight.engines.step.kernels.verify import verify_tree
 from fastweight.engines.step.kernels.walk import walk_tokens
-from fastweight.engines.step.request import MAX_TREE, Request
+from fastweight.engines.step.request import MAX_TREE, OF_UPDATES, Request
 from fastweight.runtime.backends import Declined, require_width
 from fastweight.runtime.device import Target, interpreting, multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
@@ -57,6 +57,10 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
     shared |= {"out": strided(r.out), "pool": pool_of(r.pool, v_first)}
     shared |= {"slots": indices_of(r.slots), "parents": indices_of(r.parents)}
     written = {"final": pool_of(r.final, v_first), "snapshots": pool_of(r.token_states, v_first)}
+
+    if r.updates is not None and r.keys is not None and r.log_gates is not None:
+        tables = r.updates[:, :, :, None], r.keys[..., None], r.log_gates[..., None, None]
+        written |= {name: pool_of(x, False) for name, x in zip(OF_UPDATES, tables, strict=True)}
 
     more = any(written.values()) or c.writes_back or c.skips_padding
     only_reads, verifies = shared["pool"] and shared["slots"] and shared["out"] and not more, False

@@ -4,6 +4,8 @@ The block is `[values, K / line, line]`. Where keys are innermost, lines of 32 p
 threads rather than 32, so its sums take few shuffles. Otherwise a line is a whole row.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,11 +13,20 @@ from fastweight.engines.step.kernels.work import StepWork
 from fastweight.runtime.constants import NORM_EPSILON
 from fastweight.tiles.decay import decayed
 from fastweight.tiles.gates import Gates, activate_beta, activate_gate
+from fastweight.tiles.integers import reveal
 from fastweight.tiles.pools import Pool, state_addresses
 from fastweight.tiles.scalars import load_scalars, per_channel
 from fastweight.tiles.strided import Strided, row_address
 
 _EPSILON = tl.constexpr(NORM_EPSILON)
+
+
+class Step(NamedTuple):
+    """`S ← exp(gate) S + key updateᵀ`."""
+
+    update: tl.tensor
+    key: tl.tensor
+    gate: tl.tensor
 
 
 @triton.jit
@@ -107,14 +118,38 @@ def take_step(
     work: StepWork,
     token: tl.tensor,
     C: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, Step]:
     address, inside = locate_values(v, work, token, C)
     value = tl.load(address, inside, 0.0).to(tl.float32)
     gate, beta = _gate(gates, work, token, C), _beta(gates, work, token, C)
     key, norm = _load_row(k, work, token, C)
     state = decayed(state, gate, C.split_gate)
-    update = (value - _read(state, key) * norm) * (beta * norm)
-    return state + _by_value(update) * key
+    error = value - _read(state, key) * norm
+    update = error * (beta * norm)
+    return state + _by_value(update) * key, Step(error * beta, key * norm, gate)
+
+
+@triton.jit
+def keep_step(
+    step: Step,
+    updates: Pool,
+    keys: Pool,
+    log_gates: Pool,
+    row: tl.tensor,
+    work: StepWork,
+    token: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """The tables hold states of one row, of one column, and of one number."""
+    wanted = (row >= 0) & (row < reveal(updates.rows)) & (token < reveal(updates.steps))
+    values, none = _channels(work, C), work.head * 0
+    cells = state_addresses(updates, row, token, work.head, none, values)
+    tl.store(cells, step.update, wanted & _exists(values, C))
+    if wanted & (work.column == 0):
+        channels = _by_key(tl.arange(0, C.key_block), C)
+        places = state_addresses(keys, row, token, work.head, channels, none)
+        tl.store(places, step.key, channels < C.key_dim)
+        tl.store(state_addresses(log_gates, row, token, work.head, none, none), step.gate)
 
 
 @triton.jit

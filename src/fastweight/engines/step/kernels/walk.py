@@ -6,7 +6,13 @@ It holds one state. So it reaches each leaf of a tree from the root, which the c
 import triton
 import triton.language as tl
 
-from fastweight.engines.step.kernels.token import locate_state, locate_values, output_of, take_step
+from fastweight.engines.step.kernels.token import (
+    keep_step,
+    locate_state,
+    locate_values,
+    output_of,
+    take_step,
+)
 from fastweight.engines.step.kernels.work import StepWork, find_work
 from fastweight.engines.step.request import MAX_TREE
 from fastweight.tiles.gates import Gates
@@ -72,13 +78,19 @@ def walk_block(
     work: StepWork,
     length: tl.tensor,
     C: tl.constexpr,
+    updates: Pool | None = None,
+    keys: Pool | None = None,
+    log_gates: Pool | None = None,
 ) -> tl.tensor:
     """Report the first `length` tokens for a block of the state, and return it after the last."""
     state = _first_state(pool if parents is None else None, work, C)
     if parents is None:
         for token in range(length):
-            state = take_step(state, k, v, gates, work, token, C)
+            state, step = take_step(state, k, v, gates, work, token, C)
             _report(state, q, scale, out, snapshots, rows, work, token, C)
+            if updates is not None:
+                row = load_index(rows, work.sequence, 0)
+                keep_step(step, updates, keys, log_gates, row, work, token, C)
     else:
         # Going backwards, a token that no walk has reached is a leaf. The last one comes last, as
         # its state replaces the pool's.
@@ -90,7 +102,7 @@ def walk_block(
                 state, path = _first_state(pool, work, C), path_to(parents, work.sequence, leaf)
                 for token in range(leaf + 1):
                     if is_on(path, token):
-                        state = take_step(state, k, v, gates, work, token, C)
+                        state = take_step(state, k, v, gates, work, token, C)[0]
                         if not is_on(reached, token):
                             _report(state, q, scale, out, snapshots, rows, work, token, C)
                 reached |= path
@@ -114,6 +126,9 @@ def walk_tokens(
     rows: Indices | None,
     parents: Indices | None,
     accepted: Indices | None,
+    updates: Pool | None,
+    keys: Pool | None,
+    log_gates: Pool | None,
     C: tl.constexpr,
 ) -> None:
     """One program per sequence, head and block of value channels."""
@@ -129,7 +144,24 @@ def walk_tokens(
         if length == 0:
             return
 
-    state = walk_block(q, k, v, gates, scale, out, pool, snapshots, rows, parents, work, length, C)
+    state = walk_block(
+        q,
+        k,
+        v,
+        gates,
+        scale,
+        out,
+        pool,
+        snapshots,
+        rows,
+        parents,
+        work,
+        length,
+        C,
+        updates,
+        keys,
+        log_gates,
+    )
     if C.writes_back:
         address, inside = locate_state(pool, work.slot, 0, work, C)
         tl.store(address, state, inside & work.is_real)
