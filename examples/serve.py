@@ -1,9 +1,10 @@
 """Serve the model of `train_lm.py` from one pool of states, with continuous batching.
 
-    python examples/serve.py [--steps N] [PROMPT ...]
+    python examples/serve.py [--steps N] [--prefix TEXT] [PROMPT ...]
 
 It trains the model briefly, then answers the prompts greedily, twice: a byte at a time, and by
-speculation over draft trees. Both give the same text. On a GPU each step is a CUDA graph.
+speculation over draft trees. Both give the same text. The prefix is read once, and every request
+starts from a fork of its state. On a GPU each step is a CUDA graph.
 """
 
 import argparse
@@ -24,17 +25,11 @@ from train_lm import (
     train,
 )
 
-import fastweight
-from fastweight.nn import GatedDeltaNet
-
+PREFIX = "Python reference.\n\n"
 PROMPTS = ["The ", "A class definition", "If ", "Exceptions are", "When a function", "for "]
 # Each draft token's parent. Token 0 is the last certain byte, and a second child is a second guess.
 TREE = [-1, 0, 0, 1, 1, 2, 3, 3, 4, 6, 9, 10]
 CONTEXT = 4  # bytes that a guess looks at
-# The norms and the gates' activations are left to the kernels.
-RAW: dict[str, Any] = dict.fromkeys(
-    ["use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"], True
-)
 
 
 def path_to(token: int, parents: list[int]) -> list[int]:
@@ -62,74 +57,51 @@ class Drafter:
 
 
 class Engine:
-    """The model's steps over a pool. A batch has a row for each slot, and idle rows are padding."""
+    """The model's steps over its pools. A batch has a row for each slot, and idle rows pad it."""
 
-    def __init__(self, model: LanguageModel, slots: int, parents: list[int]) -> None:
+    def __init__(self, model: LanguageModel, slots: int, parents: list[int], prefix: bytes) -> None:
         self.model, self.device = model, model.embed.weight.device
         self.blocks: list[Any] = list(model.blocks)
-        layer: GatedDeltaNet = self.blocks[0].layer
-        table, width = (len(self.blocks), slots), layer.conv1d.width
+        self.pools = [block.layer.new_pool(slots, max_draft=len(parents)) for block in self.blocks]
+        self.slots = torch.full((slots,), -1, device=self.device)
+        self.parents = torch.tensor([parents] * slots, device=self.device)
+        self.read([prefix], [0])
+        self.after_prefix = [pool.read([0]) for pool in self.pools]
+
+    def logits(self, text: Tensor, slots: Tensor, **batch: Any) -> Tensor:
+        x = self.model.embed(text)
+        for block, pool in zip(self.blocks, self.pools, strict=True):
+            x = x + block.layer.serve(block.norm(x), pool, slots, **batch)
+            x = x + block.mlp(x)
+        return self.model.head(x)
+
+    def read(self, texts: list[bytes], slots: list[int]) -> Tensor:
+        """Continue each slot with its text, packed into one call."""
         with self.device:
-            self.states = torch.zeros(*table, layer.value_heads, layer.key_dim, layer.value_dim)
-            self.conv_states = torch.zeros(*table, layer.conv1d.channels, width - 1)
-            self.slots = torch.full((slots,), -1)
-            self.parents = torch.tensor([parents] * slots)
-            # What each token's convolution reads, of its state followed by the tree's inputs.
-            paths = [[*range(1 - width, 0), *path_to(n, parents)] for n in range(len(parents))]
-            self.windows = torch.tensor([path[-width:] for path in paths]) + width - 1
+            offsets = torch.tensor([0, *accumulate(map(len, texts))])
+            text = torch.tensor([list(b"".join(texts))], dtype=torch.long)
+            return self.logits(text, torch.tensor(slots), cu_seqlens=offsets)
 
-    def prefill(self, prompts: list[bytes], slots: list[int]) -> list[int]:
-        """Start the prompts in their slots, packed into one call. Returns each one's next byte."""
-        offsets = torch.tensor([0, *accumulate(map(len, prompts))], device=self.device)
-        text = torch.tensor([list(b"".join(prompts))], device=self.device)
-        logits, states = self.model(text, cu_seqlens=offsets, output_final_state=True)
-        for index, (conv_state, state) in enumerate(states):
-            self.conv_states[index, slots], self.states[index, slots] = conv_state, state
-        return logits[0, offsets[1:] - 1].argmax(-1).tolist()
-
-    def convolve(self, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's convolved q, k and v, and the inputs that each token's convolution read."""
-        layer: GatedDeltaNet = self.blocks[index].layer
-        inputs = torch.cat([self.conv_states[index].mT, layer.in_proj_qkv(x)], 1)
-        windows = inputs[:, self.windows]
-        paths = windows.flatten(0, 1)  # each is a sequence of its own
-        qkv, _ = layer.conv1d(paths[:, -1:], initial_state=paths[:, :-1].mT)
-        return qkv.view(*x.shape[:2], 3, layer.key_heads, layer.key_dim), windows
+    def start(self, prompts: list[bytes], slots: list[int]) -> list[int]:
+        """Fork the prefix into the slots, and read the prompts. Returns each one's next byte."""
+        for pool, pair in zip(self.pools, self.after_prefix, strict=True):
+            pool.write(slots, [x.expand(len(slots), *x.shape[1:]) for x in pair])
+        ends = [end - 1 for end in accumulate(map(len, prompts))]
+        return self.read(prompts, slots)[0, ends].argmax(-1).tolist()
 
     def step(self, drafts: Tensor) -> Tensor:
         """Read `[slots, tokens]` drafts, and keep the longest path on which the model agrees.
 
         Returns the last token of that path, and then the model's byte after each token.
         """
-        x, pending = self.model.embed(drafts), []
-        for index, block in enumerate(self.blocks):
-            layer, normed = block.layer, block.norm(x)
-            qkv, windows = self.convolve(index, normed)
-            q, k, v = qkv.unbind(2)
-            g, beta = layer.in_proj_a(normed), layer.in_proj_b(normed)
-            pool = self.states[index], self.slots
-            options = RAW | {"A_log": layer.A_log, "dt_bias": layer.dt_bias}
-            if drafts.shape[1] == 1:
-                o = fastweight.fused_recurrent_gated_delta_rule_update(
-                    q, k, v, g, beta, None, *pool, **options
-                )
-            else:
-                o = fastweight.verify_gated_delta_rule(
-                    q, k, v, g, beta, *pool, self.parents, **options
-                )
-            pending.append((windows, (k, v, g, beta, *pool), options))
-            x = x + layer.out_proj(layer.norm(o, layer.in_proj_z(normed).view_as(o)).flatten(2))
-            x = x + block.mlp(x)
-
-        following = self.model.head(x).argmax(-1)
+        tree = {"draft": True, "parents": self.parents} if drafts.shape[1] > 1 else {}
+        following = self.logits(drafts, self.slots, **tree).argmax(-1)
         accepted = torch.zeros_like(self.slots)
         for token in range(1, drafts.shape[1]):  # parents come first
             agrees = drafts[:, token] == following.gather(1, accepted[:, None])[:, 0]
             accepted = accepted.where(~agrees | (self.parents[:, token] != accepted), token)
-        for index, (windows, tokens, options) in enumerate(pending):
-            self.conv_states[index] = windows[self.slots.clamp(min=0), accepted, 1:].mT
-            if drafts.shape[1] > 1:
-                fastweight.commit_gated_delta_rule(*tokens, accepted, self.parents, **options)
+        for pool in self.pools if tree else ():
+            pool.commit(self.slots, accepted)
         return torch.cat([accepted[:, None], following], 1)
 
 
@@ -159,17 +131,21 @@ class Request:
 
 @torch.no_grad()
 def serve(
-    model: LanguageModel, requests: list[Request], slots: int, drafter: Drafter | None
+    model: LanguageModel,
+    requests: list[Request],
+    slots: int,
+    drafter: Drafter | None,
+    prefix: bytes,
 ) -> Iterator[None]:
     """Answer the requests, each as soon as a slot is free. Yields after every step."""
     parents = TREE if drafter else [-1]
-    engine = Engine(model, slots, parents)
+    engine = Engine(model, slots, parents, prefix)
     step, waiting = graphed(engine), deque(requests)
     running: dict[int, Request] = {}
     while waiting or running:
         if free := [slot for slot in range(slots) if slot not in running][: len(waiting)]:
             running |= {slot: waiting.popleft() for slot in free}
-            firsts = engine.prefill([running[slot].prompt for slot in free], free)
+            firsts = engine.start([running[slot].prompt for slot in free], free)
             for slot, byte in zip(free, firsts, strict=True):
                 running[slot].answer.append(byte)
         engine.slots.copy_(torch.tensor([slot if slot in running else -1 for slot in range(slots)]))
@@ -192,6 +168,7 @@ def serve(
 def main() -> None:
     parser = argparse.ArgumentParser(description="Serve a small Gated DeltaNet language model.")
     parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
+    parser.add_argument("--prefix", default=PREFIX, help="the text before every prompt")
     parser.add_argument("--steps", type=positive, default=200, help="of training")
     parser.add_argument("--slots", type=positive, default=4, help="requests served at once")
     parser.add_argument("--length", type=positive, default=120, help="bytes of the longest answer")
@@ -211,7 +188,8 @@ def main() -> None:
             Request(prompt.encode(errors="replace"), -(-flags.length // (1 + n % 3)))
             for n, prompt in enumerate(flags.prompts)
         ]
-        marks = [time.perf_counter() for _ in serve(model, requests, flags.slots, drafter)]
+        steps = serve(model, requests, flags.slots, drafter, flags.prefix.encode(errors="replace"))
+        marks = [time.perf_counter() for _ in steps]
         answers.append([bytes(request.prompt + request.answer) for request in requests])
         made = sum(len(request.answer) for request in requests)
         print(f"{name}: {made} bytes in {len(marks)} steps, {marks[-1] - marks[0]:.2f} s")

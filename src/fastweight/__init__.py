@@ -22,6 +22,8 @@ from fastweight.ops.diagonal import (
 )
 from fastweight.ops.layer import causal_conv1d, rms_norm_gated
 from fastweight.ops.mixer import gated_delta_mixer
+from fastweight.ops.pool import StatePool
+from fastweight.ops.pooled_mixer import serve_gated_delta_mixer
 from fastweight.ops.serving import (
     commit_gated_delta_rule,
     fused_recurrent_gated_delta_rule_update,
@@ -30,6 +32,7 @@ from fastweight.ops.serving import (
 from fastweight.runtime.settings import batch_invariant, use_backend
 
 __all__ = [
+    "StatePool",
     "batch_invariant",
     "causal_conv1d",
     "chunk_gated_delta_rule",
@@ -51,6 +54,7 @@ __all__ = [
     "patch_transformers",
     "reference",
     "rms_norm_gated",
+    "serve_gated_delta_mixer",
     "use_backend",
     "verify_gated_delta_rule",
 ]

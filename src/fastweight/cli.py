@@ -22,8 +22,7 @@ from fastweight.runtime.device import multiprocessors_of
 from fastweight.testing.check import check
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.inputs import DTYPES
-from fastweight.testing.records import MODELS, RECORDS, Case, Record, records_of
-from fastweight.testing.serving import ServingCase
+from fastweight.testing.records import MODELS, RECORDS, Case, Record, Served, records_of
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _FAMILIES = list(dict.fromkeys(record.family for record in RECORDS.values()))
@@ -128,8 +127,8 @@ def _bench_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
         return [x for r in RECORDS.values() if flags.only in (None, r.family) for x in timed(r)]
     own = records_of(flags.model or "gdn")
     record = next((x for x in own if x.family == flags.only and timed(x)), own[0])
-    if flags.only == "serving":
-        _parser().error("--only: expected no shape flags with serving")
+    if flags.only in ("serving", "pool"):
+        _parser().error(f"--only: expected no shape flags with {flags.only}")
     if flags.only == "diagonal" and record.family != "diagonal":
         _parser().error("--only: expected --model with diagonal and shape flags")
     if flags.only == "layer":
@@ -150,7 +149,7 @@ def _check_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
 
 def _trains(case: Case) -> bool:
     """Serving and decoding are timed without a backward pass."""
-    if isinstance(case, ServingCase):
+    if isinstance(case, Served):
         return False
     return case.function.startswith("chunk") or max(case.lengths) > 1
 

@@ -10,7 +10,7 @@ from support.helpers import DEVICE, ON_GPU, ROOT, python
 
 import fastweight
 from fastweight import chunk_gated_delta_rule, cli
-from fastweight.bench import report, stack, timing
+from fastweight.bench import measure, report, stack, timing
 from fastweight.bench.measure import Job, Measurement
 from fastweight.testing import check
 from fastweight.testing.delta import DeltaCase
@@ -69,6 +69,15 @@ def test_bench_times_serving(tmp_path):
     rows = [row for row in json.loads(path.read_text())["rows"] if row["contender"] == "fastweight"]
     assert sorted(row["shape"]["task"] for row in rows) == sorted([*TASKS, "decode"])
     assert all(0 < row["error"] < 6e-3 and row["kernel_ms"] > 0 for row in rows)
+
+
+def test_bench_times_whole_cycles_of_a_pool(monkeypatch):
+    case = RECORDS["serve_gated_delta_mixer"].case.but(lengths=(4,) * 16, packed=False, draft=True)
+    case = case.but(key_dim=8, value_dim=8)
+    monkeypatch.setattr(measure.timing, "wall_ms", lambda call, _: call() and 6.0)
+    found = measure.measure(measure.Job("fastweight", case, False), torch.device("cpu"))
+    assert (case.cycle, found.wall_ms) == (3, 6.0 / (2 * 3))  # paths of 3 tokens, and two batches
+    assert 0 < found.errors["o"] < 1.2e-2
 
 
 @pytest.mark.slow

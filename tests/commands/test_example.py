@@ -85,7 +85,8 @@ def test_speculation_gives_the_text_of_plain_decoding():
     assert speculation < decoding
 
 
-def test_the_server_answers_as_the_model_does(monkeypatch):
+@pytest.mark.parametrize("prefix", [b"", b"a prefix"])
+def test_the_server_answers_as_the_model_does(monkeypatch, prefix):
     monkeypatch.syspath_prepend(SERVER.parent)
     server = runpy.run_path(str(SERVER))
     torch.manual_seed(0)
@@ -95,10 +96,10 @@ def test_the_server_answers_as_the_model_does(monkeypatch):
     for request in requests:
         text = list(request.prompt)
         for _ in range(request.wanted):
-            text.append(int(model(torch.tensor([text]))[0][0, -1].argmax()))
+            text.append(int(model(torch.tensor([[*prefix, *text]]))[0][0, -1].argmax()))
         expected.append(bytes(text))
     drafter = server["Drafter"](b"".join(expected))
-    steps = len(list(server["serve"](model.to(DEVICE), requests, 2, drafter)))
+    steps = len(list(server["serve"](model.to(DEVICE), requests, 2, drafter, prefix)))
     assert [request.prompt + request.answer for request in requests] == expected
     assert steps < 10
 

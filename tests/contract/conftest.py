@@ -16,6 +16,7 @@ _SIZES = {
     "diagonal": {"key_dim": 64, "value_dim": 64, "state_v_first": False},
     "kda": {"key_dim": 64, "value_dim": 64},
     "layer": {"key_dim": 32, "value_dim": 16},
+    "pool": {"key_dim": 32, "value_dim": 16},
     "recurrent": {"key_dim": 32, "value_dim": 16},
     "serving": {"key_dim": 32, "value_dim": 16},
 }
@@ -27,6 +28,7 @@ _VARIANTS = {
     # With two heads, the gradients that have one number for each can be near zero by chance.
     "bounded kda": ("chunk_kda", _FUSED | {"lower_bound": -5.0, "value_heads": 3}, {}),
     "sigmoid norm": ("rms_norm_gated", {}, {"activation": "sigmoid", "weight": None}),
+    "drafts of kda": ("serve_gated_delta_mixer", {"draft": True, "channel_gate": True}, {}),
     "abc": ("chunk_gsa", {}, {"g": None, "checkpoint_level": 0}),
 }
 
@@ -41,13 +43,18 @@ class Subject(NamedTuple):
         return RECORDS[self.name].family
 
     @property
+    def serves(self):
+        """Whether it is for inference only."""
+        return self.family in ("serving", "pool")
+
+    @property
     def values(self):
         """The name of the argument whose dtype the output has."""
-        return "v" if self.family != "layer" else "qkv" if self.name.endswith("mixer") else "x"
+        return "qkv" if self.name.endswith("mixer") else "x" if self.family == "layer" else "v"
 
     def gate(self, arguments):
         """The name of the log gate, without which a test is skipped."""
-        if self.family == "layer":
+        if self.values != "v":
             pytest.skip("it has no log gate")
         return "w" if "w" in arguments else "g"
 
@@ -71,7 +78,7 @@ class Subject(NamedTuple):
         return self.case().run(arguments, wrap, cotangents)
 
     def cotangents(self, arguments):
-        return {} if self.family == "serving" else random_cotangents(arguments)
+        return {} if self.serves else random_cotangents(arguments)
 
     def assert_accurate(self, arguments, results=None):
         results = results or self.run(arguments)
@@ -89,7 +96,7 @@ def pytest_generate_tests(metafunc):
     """`subject` is each operator. `variant` adds the variants, and `trained` drops serving."""
     subjects = {name: Subject(name, {}, {}) for name in RECORDS}
     variants = subjects | {label: Subject(*fields) for label, fields in _VARIANTS.items()}
-    trained = {label: x for label, x in variants.items() if x.family != "serving"}
+    trained = {label: x for label, x in variants.items() if not x.serves}
     for fixture, chosen in {"subject": subjects, "variant": variants, "trained": trained}.items():
         if fixture in metafunc.fixturenames:
             runs = [

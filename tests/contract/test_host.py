@@ -13,11 +13,13 @@ from fastweight.testing.accuracy import INITIAL_PAIR, MIXER_STATES, differentiab
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [16, 128, 4096])
 def test_a_graph_replays_with_new_lengths(variant, backend, tokens):
-    if tokens > 16 and variant.family in ("serving", "recurrent"):
+    if tokens > 16 and (variant.family in ("serving", "recurrent") or "draft" in variant.changes):
         pytest.skip("for short sequences")
     arguments = variant.packed([tokens // 2] * 2)
-    if "retrieve_parent_token" in arguments:  # room for one sequence to get all tokens
-        arguments["retrieve_parent_token"] = variant.make([tokens] * 2)["retrieve_parent_token"]
+    for name in arguments.keys() & {"retrieve_parent_token", "parents"}:
+        arguments[name] = variant.make([tokens] * 2)[
+            name
+        ]  # room for one sequence to get all tokens
     cotangents, graph = variant.cotangents(arguments), torch.cuda.CUDAGraph()
     variant.run(arguments, cotangents=cotangents)
     with torch.cuda.graph(graph):
@@ -106,6 +108,7 @@ def test_each_bad_tensor_is_named(subject, backend, fault):
     subject.run(good)
     paired = MIXER_STATES if "qkv" in good else INITIAL_PAIR
     names = [name for name, x in good.items() if torch.is_tensor(x)]
+    names = [name for name in names if not (subject.family == "pool" and name in paired)]
     for name in names[1:] if fault == "device" else names:  # the first one sets the device
         if (subject.name, name, fault) == ("rms_norm_gated", "x", "shape"):
             continue  # it may have any axes

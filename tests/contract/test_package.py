@@ -81,5 +81,5 @@ def test_every_operator_has_a_record():
     assert functions == set(RECORDS)
     assert set(fastweight.__all__) - functions == {
         *("batch_invariant", "use_backend", "patch_fla", "patch_transformers"),
-        *("distributed", "nn", "reference"),
+        *("distributed", "nn", "reference", "StatePool"),
     }

@@ -50,12 +50,13 @@ def test_compile_fullgraph(variant, backend, fresh_compiler, packed):
 def test_dynamic_shapes_compile_once(subject, backend, fresh_compiler, packed):
     counter = CompileCounterWithBackend("aot_eager")
     wrap, frames = compiled(backend=counter, dynamic=True), set()
-    for lengths in [5] * 7, [9] * 3:
+    # Dynamo takes sizes that are equal at first for one, and a pool has 8 steps.
+    for lengths in [5] * (10 if subject.family == "pool" else 7), [9] * 3:
         arguments = subject.make(lengths, packed=packed)
         assert_identical(subject.run(arguments, wrap), subject.run(arguments))
         frames.add(counter.frame_count)
     # A commit follows a verify, and Dynamo starts over once to make the norm's epsilon a constant.
-    assert frames == {2 if subject.name.startswith(("commit", "rms", "gated")) else 1}
+    assert frames == {2 if subject.name.startswith(("commit", "rms", "gated", "serve")) else 1}
 
 
 @pytest.mark.slow
@@ -89,11 +90,12 @@ def test_opcheck(variant, backend, final_state):
         arguments = replace(variant.case((3,)), task=SNAPSHOTS).arguments(DEVICE)
     with Calls() as calls:
         variant.run(arguments)
-    assert len(calls.seen) == (
-        1 if variant.name.endswith("update") or "verify" in variant.name else 2
-    )
+    if variant.family == "pool":  # which is also written and read, and perhaps committed
+        assert len(calls.seen) == 3 + ("draft" in arguments)
+    else:
+        assert len(calls.seen) == 2 - (variant.name.endswith("update") or "verify" in variant.name)
     for operator, given in calls.seen:
-        for x in given if operator is calls.seen[0][0] and variant.family != "serving" else ():
+        for x in given if operator is calls.seen[0][0] and not variant.serves else ():
             if torch.is_tensor(x) and x.is_floating_point():
                 x.requires_grad_()
         torch.library.opcheck(operator, given)
@@ -112,7 +114,7 @@ def test_autocast(subject, backend, fresh_compiler, dtype, compiles):
         results = subject.run(arguments | {wide: arguments[wide].float()}, wrap)
     assert_identical(results, expected)
     assert results["o"].dtype == narrow
-    assert subject.family == "serving" or results[f"d{wide}"].dtype == torch.float32
+    assert subject.serves or results[f"d{wide}"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -162,7 +164,7 @@ def test_inference_mode(subject, backend):
     expected = subject.run(subject.make((3,)))["o"]
     with torch.inference_mode():
         arguments = subject.make((3,))
-        if subject.family == "serving":
+        if subject.serves:
             assert torch.equal(subject.run(arguments)["o"], expected)
         else:
             function, leaves = as_function(subject, arguments)
@@ -201,10 +203,10 @@ def test_flops_are_counted(subject, backend):
     arguments = subject.make((3,))
     with FlopCounterMode(display=False) as counter:
         subject.run(arguments)
-    if subject.family == "layer":  # four taps for each channel, and the rule's three products
+    if subject.values != "v":  # four taps for each channel, and the rule's three products
         taps, rule = 4 * (2 * 32 + 2 * 16), 3 * 2 * 32 * 16
-        products = {"causal_conv1d": taps, "rms_norm_gated": 0, "gated_delta_mixer": taps + rule}
-        assert counter.get_total_flops() == 3 * 2 * products[subject.name] * 3
+        products = {"causal_conv1d": taps, "rms_norm_gated": 0}.get(subject.name, taps + rule)
+        assert counter.get_total_flops() == 3 * 2 * products * (1 if subject.serves else 3)
         return
     if subject.name.endswith("gsa"):  # in two states: a write, and a read for each query head
         products, elements = 3, 64 * 64 * 2

@@ -21,7 +21,9 @@ EXPECTED = {
     "chunked": KERNELS,
     "diagonal": DIAGONAL_KERNELS,
     "layer": LAYER_KERNELS,
+    "pool": {"decode_mixer", "draft_mixer", "commit_drafts"},
 }
+UNPROVEN = "kda", "layer", "pool"  # no user's call gets their kernels
 DELTA = {"operator": "chunk_gated_delta_rule"}
 pytestmark = pytest.mark.slow
 
@@ -40,6 +42,8 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
     """The first case goes to machine code. So do the others where they have wgmmas."""
+    if family in UNPROVEN and target != "sm_90" and not request.config.getoption("compile_all"):
+        pytest.skip("needs --compile-all")
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
         {"operator": name} | x for name, record in records for x in record.largest

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from servers.histories import DIM, WIDTH, History, tokens_of
 from sglang.kernels.ops.attention.triton_gdn_fused_proj import fused_qkv_split_gdn_prefill
 from sglang.srt.configs import mamba_utils
 from sglang.srt.layers.attention import hybrid_linear_attn_backend
@@ -19,7 +20,6 @@ from support.helpers import DEVICE, ON_GPU
 from support.pools import indices
 
 from fastweight.testing.inputs import Noise
-from servers.histories import DIM, WIDTH, History, tokens_of
 
 CHUNK, SLOTS, HEADS = 64, 12, 2
 MODELS = {"gdn": None, "kda": None, "bounded kda": -5.0}

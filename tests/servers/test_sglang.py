@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
+from servers.histories import DIM
+from servers.sglang_worker import CHUNK, HEADS, MODELS, Request, Worker
 from sglang.srt.layers.attention.linear.kernels import gdn_triton, kda_triton
 from sglang.srt.runtime_context import get_context, get_exec
 from support.helpers import DEVICE
@@ -11,8 +13,6 @@ from support.helpers import DEVICE
 from fastweight.compat import sglang as adapters
 from fastweight.plugins.sglang_kernels import FastweightGDNKernel, FastweightKDAKernel
 from fastweight.runtime import backends, compile
-from servers.histories import DIM
-from servers.sglang_worker import CHUNK, HEADS, MODELS, Request, Worker
 
 pytestmark = pytest.mark.slow
 each_model = pytest.mark.parametrize("model", MODELS)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import triton.language as tl
+from servers.vllm_worker import BLOCK, LAYERS, Request, Worker, qwen
 from support.helpers import ON_GPU
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.ops import gdn_prefill_conv
@@ -14,7 +15,6 @@ from fastweight.compat import vllm as adapters
 from fastweight.plugins import rules
 from fastweight.plugins import vllm as plugin
 from fastweight.runtime import backends, compile
-from servers.vllm_worker import BLOCK, LAYERS, Request, Worker, qwen
 
 pytestmark = pytest.mark.slow
 each_model = pytest.mark.parametrize("model", LAYERS)

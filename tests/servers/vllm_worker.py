@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from servers.histories import DIM, WIDTH, History, tokens_of
 from support.helpers import DEVICE, ON_GPU
 from support.pools import indices
 from vllm import distributed
@@ -21,8 +22,6 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MambaSpec
-
-from servers.histories import DIM, WIDTH, History, tokens_of
 
 BLOCK, HIDDEN, NAME = 64, 16, "model.layers.0.linear_attn"
 _SHARED = "vllm.model_executor.layers.mamba.gdn."

@@ -66,7 +66,7 @@ def cloned(arguments):
 
 
 def bits(x):
-    return x.contiguous().view(torch.uint8)
+    return x.contiguous().flatten().view(torch.uint8)
 
 
 def assert_unchanged(arguments, before):

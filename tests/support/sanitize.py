@@ -16,6 +16,7 @@ from support.pools import assert_commit, assert_update, assert_verify, make_upda
 from fastweight import use_backend
 from fastweight.runtime import backends
 from fastweight.testing.layer import MIXER, LayerCase
+from fastweight.testing.pool import PoolCase
 
 # Ragged; long enough to be split in time; and many enough for the wide scan.
 RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
@@ -49,6 +50,9 @@ LAYERS = [
     ),
     ("mixer", {}, [RAGGED, (1, 2, 129, 256, 0), (1, 1)]),
     ("mixer", {"key_dim": 100, "value_dim": 48, "width": 2}, [RAGGED, (1, 2, 129, 256, 0)]),
+    ("pool", {"calls": 10}, [(1, 1), (1, 0, 3), RAGGED]),
+    ("pool", {"calls": 4, "draft": True, "key_dim": 100, "value_dim": 48}, DRAFTS),
+    ("pool", {"calls": 4, "draft": True, "channel_gate": True, "width": 2}, DRAFTS),
 ]
 
 
@@ -88,6 +92,9 @@ if __name__ == "__main__":
                 serve(lengths, layer)
             elif backend == "mixer":
                 mix(lengths, layer)
+            elif backend == "pool":
+                case = PoolCase(LayerCase(MIXER, lengths, 1, 2)).but(**layer)
+                assert all(x.isfinite().all() for x in case.run(case.arguments(DEVICE)).values())
             elif backend in diagonal.MODELS:
                 decay(backend, lengths, layer)
             else:

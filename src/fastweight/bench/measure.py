@@ -17,8 +17,9 @@ from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
 from fastweight.testing.inputs import Arguments
 from fastweight.testing.layer import LayerCase
+from fastweight.testing.pool import PoolCase, serve_from
 from fastweight.testing.records import Case
-from fastweight.testing.serving import ServingCase, exact_results, results_of
+from fastweight.testing.serving import ServingCase, exact_results, results_of, walk_pool
 
 _MOST_CALLS = 128  # in a graph. Even of one sequence each, their states outgrow any cache
 _HOST_CALLS = 200
@@ -95,12 +96,31 @@ def _layer_errors(job: Job, case: LayerCase, device: torch.device) -> dict[str, 
     return accuracy.relative_errors(evaluate(operator, arguments, cotangents), exact)
 
 
+def _measure_pool(case: PoolCase, device: torch.device, errors: dict[str, float]) -> Measurement:
+    """Over whole cycles of writes."""
+    arguments, number = case.arguments(device), len(case.layer.lengths)
+    slots = min(_MOST_CALLS * number, 512) if device.type == "cuda" else 32
+    pool, walk = case.new_pool(arguments, slots), walk_pool(slots, number, device)
+    calls = [
+        functools.partial(serve_from, pool, arguments | {"slots": x}) for x in walk
+    ] * case.cycle
+    wall = timing.wall_ms(lambda: [call() for call in calls], device) / len(calls)
+    peak = timing.peak_mib(calls[0], device)
+    if device.type != "cuda":
+        return Measurement(wall, wall, peak, errors)
+    host = timing.host_us(calls[:1] * _HOST_CALLS)
+    return Measurement(timing.graph_ms(calls), wall, peak, errors, host)
+
+
 @functools.cache
 def errors_of(job: Job, device: torch.device) -> dict[str, float]:
     """Of the first key head, or sequence served. It needs no quiet device, so it is the warm-up."""
     if isinstance(case := job.case, LayerCase):
         evaluate(*_operator(job, device))
         return _layer_errors(job, case, device)
+    if isinstance(case, PoolCase):
+        one = case.but(lengths=case.layer.lengths[:1], calls=case.cycle + 1)
+        return accuracy.relative_errors(one.run(given := one.arguments(device)), one.exact(given))
     if not isinstance(case, ServingCase):
         operator, arguments, cotangents = _operator(job, device)
         results = CONTENDERS[job.contender].restore(evaluate(operator, arguments, cotangents))
@@ -125,6 +145,8 @@ def _host_times(job: Job, operator: Any, arguments: Arguments) -> list[float]:
 
 def measure(job: Job, device: torch.device) -> Measurement:
     errors, calls = errors_of(job, device), list[timing.Call]()
+    if isinstance(job.case, PoolCase):
+        return _measure_pool(job.case, device, errors)
     if isinstance(job.case, ServingCase):
         serve = _serving(job.contender, job.case, device)[0]
         calls += [functools.partial(serve, slots) for slots in job.case.walk(device)[:_MOST_CALLS]]

@@ -17,8 +17,7 @@ from fastweight.bench.contenders import CONTENDERS, OURS, PEERS
 from fastweight.bench.measure import Job, Measurement
 from fastweight.bench.runner import Outcome
 from fastweight.bench.timing import Ceilings
-from fastweight.testing.records import Case
-from fastweight.testing.serving import ServingCase
+from fastweight.testing.records import Case, Served
 
 Row = dict[str, Any]
 
@@ -64,7 +63,7 @@ def make_rows(outcomes: dict[Job, Outcome], ceilings: Ceilings) -> list[Row]:
     for job, outcome in outcomes.items():
         row: Row = {
             "case": str(job.case),
-            "pass": _SERVING if isinstance(job.case, ServingCase) else _PASSES[job.backward],
+            "pass": _SERVING if isinstance(job.case, Served) else _PASSES[job.backward],
             "contender": job.contender,
         }
         row |= {"shape": asdict(job.case), "status": outcome if isinstance(outcome, str) else "ok"}

@@ -15,11 +15,12 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from fastweight.bench.contenders import CONTENDERS, LOOP
+from fastweight.bench.contenders import CONTENDERS, LOOP, OURS
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
 from fastweight.testing.layer import LayerCase
+from fastweight.testing.pool import PoolCase
 from fastweight.testing.serving import ServingCase
 
 Outcome = Measurement | str  # or why there is none
@@ -35,6 +36,8 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "not installed"
     if contender.needs_gpu and device.type != "cuda":
         return "needs a GPU"
+    if isinstance(job.case, PoolCase):
+        return None if job.contender == OURS else "timed on the rule alone, in the serving rows"
     if isinstance(case := job.case, ServingCase):
         if case.task not in contender.tasks:
             return "has no such serving task"

@@ -14,6 +14,8 @@ from fastweight.nn.foreign import Weights, read_gated_deltanet, read_kda
 from fastweight.nn.parts import Device, GatedRMSNorm, ShortConvolution, check_lengths_have_group
 from fastweight.ops.delta_arguments import checked_bound
 from fastweight.ops.mixer import MixerState, gated_delta_mixer, state_pair
+from fastweight.ops.pool import StatePool
+from fastweight.ops.pooled_mixer import serve_gated_delta_mixer
 from fastweight.runtime.checks import check_count, check_tensor, fail
 
 _TIME_STEPS = 0.001, 0.1  # the range that they are drawn from
@@ -95,6 +97,68 @@ class _Layer(nn.Module):
         layer.load_state_dict(weights, assign=True)
         return layer.train(module.training)
 
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """qkv, z, a and b."""
+        check_tensor("x", x, "B, T, hidden_size", (None, None, self.hidden_size))
+        qkv, a, b = self.in_proj_qkv(x), self.in_proj_a(x), self.in_proj_b(x)
+        z = self.in_proj_z(x).unflatten(2, (self.value_heads, self.value_dim))
+        if self._per_channel:
+            a = a.unflatten(2, (self.value_heads, self.key_dim))
+        return qkv, z, a, b
+
+    def _of_mixer(self) -> dict[str, Any]:
+        return {
+            "conv_weight": self.conv1d.weight.squeeze(1),
+            "A_log": self.A_log,
+            "dt_bias": self.dt_bias,
+            "norm_weight": self.norm.weight,
+            "conv_bias": self.conv1d.bias,
+            "key_dim": self.key_dim,
+            "lower_bound": self.lower_bound,
+            "allow_neg_eigval": self.allow_neg_eigval,
+            "activation": self.norm.activation,
+            "eps": self.norm.eps,
+        }
+
+    def new_pool(
+        self,
+        slots: int,
+        *,
+        max_draft: int = 0,
+        dtype: torch.dtype | None = None,
+        conv_dtype: torch.dtype | None = None,
+    ) -> StatePool:
+        """On the layer's device. States are fp32 at least, and inputs like the weights."""
+        weight = self.conv1d.weight
+        return StatePool(
+            *(slots, self.key_heads, self.value_heads, self.key_dim, self.value_dim),
+            conv_width=weight.shape[2],
+            channel_gate=self._per_channel,
+            max_draft=max_draft,
+            dtype=dtype or torch.promote_types(weight.dtype, torch.float32),
+            conv_dtype=conv_dtype or weight.dtype,
+            device=weight.device,
+        )
+
+    @torch.no_grad()
+    def serve(
+        self,
+        x: Tensor,
+        pool: StatePool,
+        slots: Tensor,
+        *,
+        cu_seqlens: Tensor | None = None,
+        draft: bool = False,
+        parents: Tensor | None = None,
+    ) -> Tensor:
+        """`forward` from and into a pool, as in `serve_gated_delta_mixer`. It has no gradients."""
+        batch: dict[str, Any] = {"cu_seqlens": cu_seqlens, "draft": draft, "parents": parents}
+        qkv, z, a, b = self._project(x)
+        y = serve_gated_delta_mixer(
+            qkv, z, a, b, **self._of_mixer(), pool=pool, slots=slots, **batch
+        )
+        return self.out_proj(y.flatten(2))
+
     def forward(
         self,
         x: Tensor,
@@ -109,25 +173,12 @@ class _Layer(nn.Module):
 
         With a `group`, x is this rank's run of tokens, as in `fastweight.distributed`.
         """
-        check_tensor("x", x, "B, T, hidden_size", (None, None, self.hidden_size))
+        qkv, z, a, b = self._project(x)
         check_lengths_have_group(lengths, group)
-        qkv, a, b = self.in_proj_qkv(x), self.in_proj_a(x), self.in_proj_b(x)
-        z = self.in_proj_z(x).unflatten(2, (self.value_heads, self.value_dim))
-        if self._per_channel:
-            a = a.unflatten(2, (self.value_heads, self.key_dim))
         batch: dict[str, Any] = {"cu_seqlens": cu_seqlens, "output_final_state": output_final_state}
         if group is None:
             y, state = gated_delta_mixer(
-                *(qkv, z, a, b, self.conv1d.weight.squeeze(1)),
-                *(self.A_log, self.dt_bias, self.norm.weight),
-                conv_bias=self.conv1d.bias,
-                key_dim=self.key_dim,
-                lower_bound=self.lower_bound,
-                allow_neg_eigval=self.allow_neg_eigval,
-                activation=self.norm.activation,
-                eps=self.norm.eps,
-                initial_state=initial_state,
-                **batch,
+                qkv, z, a, b, **self._of_mixer(), initial_state=initial_state, **batch
             )
         else:
             batch |= {"group": group, "lengths": lengths}

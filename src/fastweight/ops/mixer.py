@@ -37,12 +37,12 @@ class Options(NamedTuple):
     raw_gate: bool = True  # a host's layer may have activated it, and then has no `A_log`
 
 
-def state_pair(state: Any) -> MixerState:
+def state_pair(state: Any, name: str = "initial_state") -> MixerState:
     if state is None:
         return None, None
     if not isinstance(state, (tuple, list)) or len(state) != 2:
         got = f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__
-        raise fail("initial_state", "a pair (convolution state, recurrent state)", got)
+        raise fail(name, "a pair (convolution state, recurrent state)", got)
     return state[0], state[1]
 
 

@@ -11,13 +11,17 @@ from fastweight.runtime.buffer import is_tensor
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail
 
 
-def refuse_gradients(p: Problem, **others: Tensor | None) -> None:
-    """`others` are more tensors by their names. None hides a field of the problem."""
+def refuse_gradients_of(tensors: dict[str, Any]) -> None:
     if torch.is_grad_enabled():
-        for name, x in {**dict(zip(Gradients._fields, p, strict=False)), **others}.items():
+        for name, x in tensors.items():
             if is_tensor(x) and x.requires_grad:
                 expected = "no gradient: serving is inference only, so use torch.no_grad()"
                 raise fail(name, expected, "a tensor that requires grad")
+
+
+def refuse_gradients(p: Problem, **others: Tensor | None) -> None:
+    """`others` are more tensors by their names. None hides a field of the problem."""
+    refuse_gradients_of({**dict(zip(Gradients._fields, p, strict=False)), **others})
 
 
 def row_count(x: object, sequences: int, axes: int = 1) -> int | None:

@@ -7,6 +7,9 @@ NORM_EPSILON = 1e-6
 # resets the state, and it neither poisons nor swamps the running sum.
 GATE_FLOOR = -128.0
 
+# A draft token's value beyond this counts as lost, like NaN, before a sum of them could overflow.
+LARGEST_VALUE = 1e30
+
 # Kernels count tokens in 32 bits. Addresses are 64-bit.
 MAX_TOKENS = 2**30
 

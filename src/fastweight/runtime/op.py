@@ -1,5 +1,6 @@
 """An operator of `torch.library`, whose schema, fake and fallback follow from a few facts."""
 
+import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -50,7 +51,7 @@ class Op:
         kinds = {**self.problem.__annotations__, **self.others, "backend": str | None}
         types = {field: _TYPES[kind] for field, kind in kinds.items()}
         self._written = [list(kinds).index(field) for field in self.mutates]
-        for letter, field in zip("abcdefgh", self.mutates, strict=False):
+        for letter, field in zip(string.ascii_lowercase, self.mutates, strict=False):
             types[field] = types[field].replace("Tensor", f"Tensor({letter}!)")
         self._added = self.problem.added_fields() if hasattr(self.problem, "added_fields") else 0
         self._first_added, self._released = (

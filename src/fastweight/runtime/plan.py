@@ -28,6 +28,18 @@ _SCALARS = (bool, int, float, str, torch.dtype)
 _accompanied: set[tuple[Kernel, ...]] = set()  # launched together, and their spares are built
 
 
+class Bundle:
+    """An argument that is nothing but some tensors."""
+
+    _tensors: list[Any]
+
+    @classmethod
+    def _of(cls, tensors: list[Any]) -> "Bundle":
+        bundle = object.__new__(cls)
+        bundle._tensors = tensors
+        return bundle
+
+
 def _call(function: Any, arguments: Any, results: Any, tensors: list[Any]) -> None:
     values = function(*with_tensors(arguments, tensors))
     if not isinstance(results, tuple):
@@ -197,6 +209,8 @@ def _key(values: Iterable[Any], tensors: list[Any], subclasses: bool) -> tuple[A
             key.append((kind, x))
         elif kind is tuple or kind is list:
             key.append((kind, _key(x, tensors, subclasses)))
+        elif isinstance(x, Bundle):
+            key.append((x._of, _key(x._tensors, tensors, subclasses)))
         else:
             raise TypeError
     return tuple(key)

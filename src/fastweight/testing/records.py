@@ -1,14 +1,17 @@
 """One record for each public operator. They drive `check`, `bench`, and the contract tests."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
 from fastweight.testing.layer import CONVOLUTION, MIXER, NORM, LayerCase
+from fastweight.testing.pool import PoolCase
 from fastweight.testing.serving import COMMIT, DECODE, SNAPSHOTS, VERIFY, ServingCase
 
-Case = DeltaCase | DiagonalCase | LayerCase | ServingCase
+Served = PoolCase | ServingCase
+Case = DeltaCase | DiagonalCase | LayerCase | Served
 Changes = dict[str, Any]  # to a case's fields. "fill" repeats its first sequence to fill a GPU
 
 
@@ -77,7 +80,9 @@ _CHUNKED = Record(
 )
 
 
-def _served(task: str, sequences: int, tokens: int, v_first: bool = True, slots: int = 512) -> Case:
+def _served(
+    task: str, sequences: int, tokens: int, v_first: bool = True, slots: int = 512
+) -> ServingCase:
     batch = DeltaCase((tokens,) * sequences, fused=True, packed=False, state_v_first=v_first)
     return ServingCase(task, batch, slots)
 
@@ -114,6 +119,9 @@ def _layer(function: str, **fields: Any) -> Record:
 
 _ODD: Changes = {"key_dim": 100, "value_dim": 48, "value_heads": 3, "width": 3, "dtype": "fp16"}
 _PLAIN: Changes = {"lengths": (300, 300), "packed": False, "states": False}
+_POOLED = PoolCase(LayerCase(MIXER, (1,), packed=False))
+_CYCLE: Changes = {"lengths": (1, 1), "packed": False, "calls": 10}  # which folds
+_POOL_DRAFTS: Changes = {"lengths": (7, 0, 12), "draft": True, "calls": 4}
 _RWKV6 = DiagonalCase("rwkv6", (4096,) * 8, 32, 64, 64)
 _LONG_RWKV6 = _RWKV6.but(lengths=(32768,), heads=64, recurrent=True)
 _DENSE: Changes = {"lengths": (70,), "packed": False, "fill": True}  # which takes the fused kernel
@@ -162,6 +170,7 @@ _ALL = [
         DECODE,
         [{"lengths": (1,)}, _MANY, {"task": SNAPSHOTS, "lengths": (5, 5)}],
         [_served(DECODE, n, 1, v_first) for v_first in (True, False) for n in (1, 32, 256)]
+        + [replace(_served(DECODE, 256, 1), pool_dtype="bf16")]
         + [_served(SNAPSHOTS, 32, n) for n in (4, 16)],
     ),
     _serving(VERIFY, _TREES, [_served(VERIFY, 32, n) for n in (4, 16)]),
@@ -169,6 +178,32 @@ _ALL = [
     _layer(CONVOLUTION, others=[_ODD, _PLAIN], largest=[{"dtype": "fp32"}]),
     _layer(NORM, others=[_ODD], largest=[{"value_dim": 8192, "dtype": "fp32"}]),
     _layer(MIXER, paths=[{}, _SHORT], others=[_ODD, _PLAIN, {"channel_gate": True}]),
+    Record(
+        PoolCase(LayerCase(MIXER, _RAGGED, 1, 2)),
+        "pool",
+        paths=[{}, _CYCLE, _MANY, _POOL_DRAFTS],
+        others=[
+            _ODD | _CYCLE,
+            *({"channel_gate": True, "lower_bound": -5.0} | x for x in (_CYCLE, _POOL_DRAFTS)),
+            {"lengths": (20,), "draft": True, "dtype": "fp32"},
+        ],
+        largest=[
+            {"lengths": (9,), "draft": True},
+            {"lengths": (1,), "packed": False},
+            {"lengths": (9,), "draft": True, "channel_gate": True, "dtype": "fp32"},
+        ],
+        on_gpu=[
+            *(_POOLED.but(lengths=(1,) * number) for number in (1, 32, 256)),
+            _POOLED.but(lengths=(1,) * 256, pool_dtype="bf16"),
+            _POOLED.but(lengths=(1,) * 256, key_heads=32, channel_gate=True),
+            _POOLED.but(lengths=(16,) * 32, draft=True),
+            _POOLED.but(lengths=(4,) * 256, draft=True, pool_dtype="bf16"),
+        ],
+        on_cpu=[
+            *(_POOLED.but(lengths=(1,) * number, dtype="fp32") for number in (1, 16)),
+            _POOLED.but(lengths=(8,) * 4, dtype="fp32", draft=True),
+        ],
+    ),
     *_diagonal(
         DiagonalCase("rwkv6", _RAGGED, 2, 64, 64, packed=True),
         [_RWKV6, _RWKV6.but(hard=True), _RWKV6.but(recurrent=True), _LONG_RWKV6],
@@ -195,5 +230,5 @@ MODELS = ("gdn", "kda", "rwkv6", "gsa", "gla")
 def records_of(model: str) -> list[Record]:
     """`bench` times the first for a shape. The pool functions serve both delta rules."""
     own = [record for record in _ALL if record.case.model == model]
-    served = [x for x in _ALL if x.family == "serving" and model == "kda"]
+    served = [x for x in _ALL if x.family in ("serving", "pool") and model == "kda"]
     return own + [x._replace(case=x.case.but(channel_gate=True)) for x in served]

@@ -12,7 +12,7 @@ import fastweight
 from fastweight import reference
 from fastweight.testing.accuracy import Results, Wrapper
 from fastweight.testing.delta import DeltaCase
-from fastweight.testing.inputs import Arguments, Noise
+from fastweight.testing.inputs import DTYPES, Arguments, Noise
 
 TASKS = "decode", "verify, snapshots", "verify", "verify and commit"
 DECODE, SNAPSHOTS, VERIFY, COMMIT = TASKS
@@ -27,6 +27,7 @@ class ServingCase:
     task: str
     batch: DeltaCase
     slots: int = 512
+    pool_dtype: str = "fp32"
 
     @property
     def model(self) -> str:
@@ -57,14 +58,15 @@ class ServingCase:
         return exact_results(self.task, on_host)
 
     def __str__(self) -> str:
-        return f"{self.task} {self.batch}".replace(" dense", "")
+        pool = f" {self.pool_dtype} pool" * (self.pool_dtype != "fp32")
+        return f"{self.task} {self.batch}{pool}".replace(" dense", "")
 
     def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
         """Those of its function. The last token of each tree is the one that is accepted."""
         arguments, number = self.batch.arguments(device, seed), len(self.batch.lengths)
         shape, tokens = arguments.pop("initial_state").shape[1:], max(self.batch.lengths)
         del arguments["output_final_state"]
-        arguments[_POOL] = Noise(seed + 1, device)(self.slots, *shape)
+        arguments[_POOL] = Noise(seed + 1, device)(self.slots, *shape).to(DTYPES[self.pool_dtype])
         arguments["initial_state_indices"] = self.walk(device)[0]
         if self.task != DECODE:
             parents = (torch.arange(tokens, dtype=torch.int32, device=device) - 1) // 2
@@ -79,16 +81,19 @@ class ServingCase:
         return arguments
 
     def walk(self, device: torch.device | str) -> list[Tensor]:
-        """Slots for calls that visit the whole pool, so that no call finds its own in a cache."""
-        order = torch.randperm(self.slots, generator=torch.Generator().manual_seed(0)).int()
-        number = len(self.batch.lengths)
-        return [x.to(device, copy=True) for x in order.split(number)[: self.slots // number]]
+        return walk_pool(self.slots, len(self.batch.lengths), device)
 
     def compulsory_bytes(self, arguments: Arguments, backward: bool) -> int:
         """The states that a task reads or writes, with q, k, v and o."""
         moved = {DECODE: 2, SNAPSHOTS: 1, VERIFY: 1, COMMIT: 3}[self.task] * len(self.batch.lengths)
         moved += sum(self.batch.lengths) if self.task == SNAPSHOTS else 0
         return moved * arguments[_POOL][0].nbytes + sum(arguments[name].nbytes for name in "qkvv")
+
+
+def walk_pool(slots: int, number: int, device: torch.device | str) -> list[Tensor]:
+    """Slots for calls that visit a whole pool, so that no call finds its own in a cache."""
+    order = torch.randperm(slots, generator=torch.Generator().manual_seed(0)).int()
+    return [x.to(device, copy=True) for x in order.split(number)[: slots // number]]
 
 
 def serve(task: str, arguments: Arguments, wrap: Wrapper = lambda f: f) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from fastweight.runtime.compile import Variant
-from fastweight.runtime.device import Target
+from fastweight.runtime.device import Target, interpreting
 
 TREE_SIZES = 16, 32, 64  # the variants of `verify_tree`
 # Those of `walk_tokens`: for one token of a few sequences, of many, and for several tokens.
@@ -42,6 +42,10 @@ class Config:
     value_block: int = 0
     line: int = 0  # key channels that are neighbours in a block of the state
     tokens: int = 0  # of a tree, at most
+
+
+def starts_early(target: Target) -> bool:
+    return target.vendor == "cuda" and int(target.arch) >= 90 and not interpreting()
 
 
 def tile_width(channels: int) -> int:

@@ -62,7 +62,7 @@ class Request(NamedTuple):
         return self.writes_back or self.rows_are_slots
 
 
-def _refuse(name: str, expected: str, values: Tensor, wrong: Tensor) -> None:
+def refuse(name: str, expected: str, values: Tensor, wrong: Tensor) -> None:
     if wrong.any():
         position = wrong.nonzero()[0].tolist()
         raise fail(name, expected, f"{int(values[tuple(position)])} at {position}")
@@ -73,7 +73,7 @@ def check_range(name: str, indices: Tensor, count: int) -> None:
         max(indices.flatten().tolist() if indices.ndim > 1 else indices.tolist(), default=-1)
         >= count
     ):
-        _refuse(name, f"indices below {count}", indices, indices >= count)
+        refuse(name, f"indices below {count}", indices, indices >= count)
 
 
 def check_distinct(name: str, indices: Iterable[int], first: int) -> None:
@@ -89,6 +89,14 @@ def _within(lengths: list[int], table: Tensor) -> Tensor:
     return torch.arange(table.shape[1]) < torch.tensor(lengths)[:, None]
 
 
+def check_parents(name: str, parents: Tensor, lengths: list[int], real: Tensor | None) -> None:
+    """Those of the `real` sequences: SGLang leaves the rows of padding unwritten."""
+    parents, token = parents.cpu(), torch.arange(parents.shape[1])
+    wrong = ((parents < -1) | (parents >= token)) & (token > 0) & _within(lengths, parents)
+    wrong = wrong if real is None else wrong & real.cpu()[:, None]
+    refuse(name, "-1 or an earlier token", parents, wrong)
+
+
 def check_indices(p: Problem, r: Request) -> None:
     """Where that costs no synchronisation, or `FASTWEIGHT_CHECK=1` asks for it."""
     if not may_read(p.v):
@@ -101,28 +109,23 @@ def check_indices(p: Problem, r: Request) -> None:
         if r.longest is not None and max(lengths, default=0) > (longest := int(r.longest)):
             bounds = "cache_steps, max_seqlen, or the width of retrieve_parent_token"
             given = torch.tensor(lengths)
-            _refuse(
-                "cu_seqlens", f"lengths of at most {longest} ({bounds})", given, given > longest
-            )
+            refuse("cu_seqlens", f"lengths of at most {longest} ({bounds})", given, given > longest)
 
     active = [length > 0 for length in lengths]
     if r.accepted is not None:
         accepted = r.accepted.cpu()
         wrong = (accepted < -1) | (accepted >= torch.tensor(lengths))
-        _refuse("accepted_token", "-1 or a token of the sequence", accepted, wrong)
+        refuse("accepted_token", "-1 or a token of the sequence", accepted, wrong)
         active = (accepted >= 0).tolist()
     if r.parents is not None:
-        parents, token = r.parents.cpu(), torch.arange(r.parents.shape[1])
-        wrong = ((parents < -1) | (parents >= token)) & (token > 0) & _within(lengths, parents)
-        if r.slots is not None and r.slots.ndim == 1:  # SGLang leaves those of padding unwritten
-            wrong &= (r.slots.cpu() >= r.first_slot)[:, None]
-        _refuse("retrieve_parent_token", "-1 or an earlier token", parents, wrong)
+        real = None if r.slots is None or r.slots.ndim > 1 else r.slots >= r.first_slot
+        check_parents("retrieve_parent_token", r.parents, lengths, real)
 
     if r.pool is not None and r.slots is not None:
         if r.resume is not None:
             resume, columns = r.resume.cpu(), r.slots.shape[1]
             wrong = ((resume < 1) | (resume > columns)) & torch.tensor(active, dtype=torch.bool)
-            _refuse("num_accepted_tokens", f"1 to {columns}", resume, wrong)
+            refuse("num_accepted_tokens", f"1 to {columns}", resume, wrong)
         name = "ssm_state_indices" if r.skips_padding else "initial_state_indices"
         check_range(name, r.slots, r.pool.shape[0])
         if r.writes_back:

@@ -15,7 +15,7 @@ from fastweight.engines.step.kernels.verify import verify_tree
 from fastweight.engines.step.kernels.walk import walk_tokens
 from fastweight.engines.step.request import MAX_TREE, OF_UPDATES, Request
 from fastweight.runtime.backends import Declined, require_width
-from fastweight.runtime.device import Target, interpreting, multiprocessors_of, target_of
+from fastweight.runtime.device import Target, multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
 from fastweight.runtime.rows import overwrite
 from fastweight.tiles.gates import gates_of
@@ -39,7 +39,7 @@ def _config(p: Problem, r: Request, target: Target) -> config.Config:
         channel_gate=p.g.ndim == 4,
         channel_beta=p.beta.ndim == 4,
         split_gate=p.v.dtype == torch.float32,
-        starts_early=target.vendor == "cuda" and int(target.arch) >= 90 and not interpreting(),
+        starts_early=config.starts_early(target),
         row_per_token=r.rows is not None and r.rows.ndim == 2,
         **{name: getattr(r, name) for name in _OF_THE_REQUEST},
     )

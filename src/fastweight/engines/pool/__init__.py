@@ -1,0 +1,1 @@
+"""Whole mixers, served from a pool that defers its writes."""

@@ -1,0 +1,108 @@
+"""The Triton back end: one launch for a batch of single tokens, of drafts, or of commits."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweight.engines.mixer.operator import MIXER
+from fastweight.engines.mixer.problem import Problem
+from fastweight.engines.pool import torch_backend
+from fastweight.engines.pool.config import MAX_DIM, Config, variant_of
+from fastweight.engines.pool.kernels.decode import decode_mixer
+from fastweight.engines.pool.kernels.drafts import commit_drafts, draft_mixer
+from fastweight.engines.pool.kernels.layer import Weights
+from fastweight.engines.pool.request import Request, unpacked
+from fastweight.engines.pool.storage import Storage
+from fastweight.engines.step.config import TREE_SIZES, starts_early, tile_width
+from fastweight.engines.step.request import MAX_TREE
+from fastweight.runtime.backends import Declined, in_pytorch
+from fastweight.runtime.constants import MAX_TOKENS
+from fastweight.runtime.device import target_of
+from fastweight.runtime.plan import Plan
+from fastweight.tiles.gates import gates_of
+from fastweight.tiles.integers import hide
+from fastweight.tiles.pools import indices_of
+from fastweight.tiles.sequences import sequences_of
+from fastweight.tiles.strided import strided
+
+_MOST_STEPPED = 4  # tokens in an average sequence. Beyond it, the longer ones go by chunks
+_DRAFT_BYTES = 24  # of shared memory, for each token and channel of a draft's tile
+
+
+def _config(pool: Storage) -> Config:
+    (_, heads, value_dim, key_dim), (_, _, reach, channels) = pool.states.shape, pool.windows.shape
+    if max(key_dim, value_dim) > MAX_DIM or pool.max_draft > MAX_TREE:
+        expected = f"K and V of at most {MAX_DIM}, and a max_draft of at most {MAX_TREE}"
+        got = f"{key_dim}, {value_dim} and {pool.max_draft}"
+        raise Declined(f"pool: on the {{}} back end, expected {expected}, got {got}")
+    if torch.float64 in (pool.states.dtype, pool.windows.dtype):
+        raise Declined("pool: on the {} back end, expected no float64, got it")
+    return Config(
+        value_heads=heads,
+        group=heads * 2 * key_dim // (channels - heads * value_dim),
+        key_dim=key_dim,
+        value_dim=value_dim,
+        key_block=tile_width(key_dim),
+        value_width=tile_width(value_dim),
+        channels=channels,
+        reach=reach,
+        window_rows=1 << max(reach - 1, 0).bit_length(),
+        channel_gate=pool.log_gates.shape[3] > 1,
+        steps=pool.keys.shape[2],
+        max_draft=pool.max_draft,
+        tokens=next(size for size in TREE_SIZES if size >= pool.max_draft),
+        starts_early=starts_early(target_of(pool.states.device)),
+    )
+
+
+def _of_slots(pool: Storage, slots: Tensor) -> dict[str, Any]:
+    return {"pool": pool, "slots": indices_of(slots), "slot_count": hide(pool.spare_slot)}
+
+
+def _prefill(plan: Plan, p: Problem, pool: Storage, r: Request, when: bool) -> None:
+    """Its kernels are compiled either way."""
+    if when:
+        in_pytorch(torch_backend.prefill, p, pool, r, like=None)
+    conv_states, states = pool.empty_pair(r.slots)
+    states = states.new_empty((*states.shape[:2], *pool.states.shape[2:]))
+    p = p._replace(conv_state=conv_states, recurrent_state=states, state_v_first=True)
+    plan.record(MIXER.forward_op.serve, p, True, plan.settings.forced, when=False)
+
+
+def serve(plan: Plan, p: Problem, *fields: Any) -> None:
+    (pool, r), is_wide = unpacked(fields), p.qkv.dtype == torch.float32
+    on_nvidia = (target := target_of(p.qkv.device)).vendor == "cuda"
+    c = replace(_config(pool), beta_ceiling=p.beta_ceiling, silu=p.silu)
+    c = replace(c, split_gate=is_wide, coarse=on_nvidia and not is_wide)
+    # With 128 registers, four programs fit at once, and hide each other's dependent loads.
+    variant = variant_of(c, 4, 128 if on_nvidia and not r.draft and c.key_block <= 128 else None)
+    number, rule = r.slots.shape[0], p.rule(p.qkv.new_empty(p.qkv.shape))
+    bias, norm = (None if x is None else x.contiguous() for x in (p.conv_bias, p.norm_weight))
+    shared = _of_slots(pool, r.slots) | {"scale": rule.query_scale, "eps": p.eps}
+    shared |= {"qkv": strided(p.qkv[:, :, None]), "z": strided(p.z), "out": strided(r.out)}
+    shared |= {
+        "gates": gates_of(rule),
+        "weights": Weights(p.conv_weight.contiguous(), bias, norm),
+        "sequences": sequences_of(rule, 0),
+    }
+    grid, (rows, tokens, _) = (number * c.value_heads, 1), p.qkv.shape
+    if r.draft:
+        if _DRAFT_BYTES * c.tokens * max(c.key_block, c.value_width) > target.shared_memory:
+            expected = f"drafts that fit in shared memory, got a max_draft of {c.max_draft}"
+            raise Declined(f"pool: on the {{}} back end, expected {expected}")
+        return plan.launch(draft_mixer, variant, grid, shared, parents=indices_of(r.parents))
+    steps_all = tokens <= 1 or (rows * tokens <= _MOST_STEPPED * number and not p.batch_invariant)
+    _prefill(plan, p, pool, r, when=not steps_all)
+    longest, is_needed = hide(MAX_TOKENS if steps_all else 1), steps_all or p.cu_seqlens is not None
+    plan.launch(decode_mixer, variant, grid, shared, longest=longest, when=is_needed)
+
+
+def commit(plan: Plan, pool: Storage, slots: Tensor, accepted: Tensor) -> None:
+    c, tables = (
+        _config(pool),
+        {"parents": indices_of(pool.draft_parents), "accepted": indices_of(accepted)},
+    )
+    grid = slots.shape[0] * c.value_heads * bool(pool.max_draft), 1
+    plan.launch(commit_drafts, variant_of(c, 1), grid, _of_slots(pool, slots), tables)
