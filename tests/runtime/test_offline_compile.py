@@ -105,6 +105,14 @@ def test_serving_kernels_fit_and_compile_once(target):
     assert_sound(report, target)
 
 
+def test_the_forms_for_servers_fit_unserialised():
+    cases = [{"for_servers": x} for x in ("updates", "prefill")]
+    report = compile_offline("sm_90", [*cases, cases[1] | {"backend": "hopper"}])
+    assert {entry["kernel"] for entry in report} >= {"walk_tokens", "scan_forward", "fused_forward"}
+    assert not [entry for entry in report if entry["serialised"]]
+    assert_sound(report, "sm_90")
+
+
 def test_a_compile_that_fails_on_a_thread_is_tried_again():
     script = """
 import sys, threading, triton.compiler

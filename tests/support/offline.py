@@ -3,7 +3,8 @@
     python -m support.offline sm_90 '{"operator": "chunk_gla", "key_dim": 256}' ...
 
 Each argument after the target holds changes to the case of an operator's record, and perhaps
-`"backend": "hopper"`. The call runs as it would on the GPU, with CPU tensors, and launches nothing.
+`"backend": "hopper"`, or `"for_servers": "prefill"` or `"updates"`.
+The call runs as it would on the GPU, with CPU tensors, and launches nothing.
 With `"sizes_only": true`, compiling stops once shared memory is laid out, which takes a quarter of
 the time.
 """
@@ -13,11 +14,14 @@ import re
 import sys
 from unittest import mock
 
+import torch
 import triton
 from support import driver
 from triton._C.libtriton import amd, nvidia
 
 from fastweight import use_backend
+from fastweight.compat import sglang
+from fastweight.plugins import rules
 from fastweight.runtime import backends, compile, plan
 from fastweight.runtime.buffer import buffers_in, with_tensors
 from fastweight.runtime.miscompiles import dump, miscompiled_in
@@ -52,14 +56,41 @@ def races_with_prefetch(compiled):
     return any(re.search(r"local_load.*memdesc<\d+x\d+x", body) for body in unfinished)
 
 
+def _prefill(a):
+    tokens, gate = (
+        tuple(a[name] for name in ("q", "k", "v", "g", "beta")),
+        (a["A_log"], a["dt_bias"], None, False),
+    )
+    pool, slots = a["initial_state"], a["cu_seqlens"][1:].int()
+    kept = {"continues": slots > 0, "checkpoints": pool.clone(), "checkpoint_tokens": slots}
+    rules.prefill(tokens, gate, a["v"].clone(), pool, slots, a["cu_seqlens"], **kept)
+
+
+def _keep_updates(a):
+    slots, (_, tokens, heads, _) = a["cu_seqlens"][1:].int(), a["v"].shape
+    sizes = {"u": a["v"].shape[3:], "k": a["k"].shape[3:], "g": ()}
+    sglang.fused_sigmoid_gating_delta_rule_update(
+        *(a["A_log"], a["g"], a["dt_bias"], 1.0, 20.0, a["q"], a["k"], a["v"], a["beta"]),
+        *(a["initial_state"], slots, None, True, a["cu_seqlens"]),
+        disable_state_update=True,
+        intermediate_state_indices=slots,
+        **{f"{name}_states_buffer": torch.zeros(1, tokens, heads, *x) for name, x in sizes.items()},
+    )
+
+
+_OF_SERVERS = {"prefill": _prefill, "updates": _keep_updates}
+
+
 def run(fields):
     """Launch the kernels of a case, and return it."""
     fields = {"lengths": (70, 70)} | fields
+    if serve := _OF_SERVERS.get(fields.pop("for_servers", None)):
+        fields |= {"fused": True, "state_v_first": True}
     record = RECORDS[fields.pop("operator", "chunk_gated_delta_rule")]
     backend = fields.pop("backend", "triton")
     case = record.case.but(**fields | {"lengths": tuple(fields["lengths"])})
     with use_backend(backend):
-        case.run(case.arguments("cpu"))
+        (serve or case.run)(case.arguments("cpu"))
     return case
 
 

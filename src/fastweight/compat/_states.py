@@ -5,8 +5,7 @@ from torch import Tensor
 
 from fastweight.engines.delta import operator
 from fastweight.engines.delta.problem import Problem
-
-CHUNK = operator.STATE_SPACING
+from fastweight.runtime.constants import CHECKPOINT_SPACING as CHUNK
 
 
 def chunk_states(p: Problem, count: int | None = None, firsts: Tensor | None = None) -> Tensor:

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from fastweight.compat._servers import check_softplus, gated_problem, packed_decoder, refuse_options
-from fastweight.compat._states import CHUNK, chunk_states
+from fastweight.compat._states import chunk_states
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import RECURRENT, serve
-from fastweight.engines.step.prefill import Prefill, check_slots, first_states, prefill
+from fastweight.engines.step.prefill import check_slots, prefill
 from fastweight.engines.step.request import Request, check_distinct, check_range
 from fastweight.ops.delta_arguments import Options, Raw, checked_problem
 from fastweight.ops.pool_arguments import (
@@ -22,6 +23,7 @@ from fastweight.ops.pool_arguments import (
 from fastweight.ops.serving import checked_update
 from fastweight.runtime.buffer import computed
 from fastweight.runtime.checks import INDICES, check_tensor, check_writable, fail, may_read
+from fastweight.runtime.constants import CHECKPOINT_SPACING
 from fastweight.runtime.plan import planned
 from fastweight.runtime.rows import first_rows, write_rows
 
@@ -42,8 +44,13 @@ def _prefill(p: Problem, r: Prefill, chunks: Pair, tracked: Tensor | None, mappe
         check_range("output_indices", rows, out.shape[1])
         check_distinct("output_indices", rows.tolist(), 0)
     count = None if chunks[0] is None else len(chunks[0])
-    h = chunk_states(p._replace(initial_state=first_states(r)), count, firsts=chunks[1])
-    prefill(p, r._replace(checkpoint_tokens=None if tracked is None else tracked.long() * CHUNK))
+    h = chunk_states(p._replace(initial_state=r.first_states()), count, firsts=chunks[1])
+    prefill(
+        p,
+        r._replace(
+            checkpoint_tokens=None if tracked is None else tracked.long() * CHECKPOINT_SPACING
+        ),
+    )
     if out is not None:
         write_rows(out[0], (rows,), (rows >= 0) & (rows < out.shape[1]), r.out.flatten(0, 1))
     return h.unflatten(0, (len(r.out), len(h) // max(len(r.out), 1)))

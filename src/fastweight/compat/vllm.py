@@ -12,7 +12,6 @@ from fastweight.compat._servers import (
     reading,
     step_pool,
 )
-from fastweight.compat._states import CHUNK
 from fastweight.engines.delta.operator import CHUNKED
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import serve
@@ -42,10 +41,6 @@ def _output_view(buffer: Tensor, v: Tensor) -> Tensor:
     if buffer.numel() < v.numel():
         raise fail("core_attn_out", f"at least {v.numel()} elements", buffer.numel())
     return buffer[: v.numel()].reshape(v.shape)
-
-
-def _keep_checkpoints(buffer: Tensor, tokens: Tensor, p: Problem) -> None:
-    keep_checkpoints(p, tokens.where(tokens % CHUNK == 0, 0), 1, buffer)
 
 
 def _token_rows(v: Tensor, offsets: Tensor | None) -> Tensor:
@@ -88,7 +83,7 @@ def chunk_gated_delta_rule(
     out = None if core_attn_out is None else _output_view(core_attn_out, p.v)
     o, final_state = CHUNKED.forward(p, bool(output_final_state))
     if checkpoint_state is not None and checkpoint_offsets is not None:
-        computed(_keep_checkpoints, checkpoint_state, checkpoint_offsets, p, like=nothing)
+        computed(keep_checkpoints, p, checkpoint_offsets, 1, checkpoint_state, like=nothing)
     if out is not None:
         computed(overwrite, out, o, like=nothing)
     return o if out is None else out, final_state

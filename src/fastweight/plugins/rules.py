@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fastweight.compat._servers import gated_problem, split_qkv, step_pool
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step import prefill as chunked
 from fastweight.ops.delta_arguments import Options, Raw, checked_problem
@@ -80,5 +81,5 @@ def prefill(
     check_per_sequence("slots", slots, p)
     if checkpoints is not None:
         check_checkpoints(("checkpoints", "checkpoint_tokens"), checkpoints, checkpoint_tokens, p)
-    r = chunked.Prefill(out, pool, slots, checkpoints=checkpoints, **options)
+    r = Prefill(out, pool, slots, checkpoints=checkpoints, **options)
     chunked.prefill(p, r._replace(checkpoint_tokens=checkpoint_tokens))

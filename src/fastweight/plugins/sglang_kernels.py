@@ -7,11 +7,11 @@ from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKerne
 from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKernel
 from torch import Tensor
 
-from fastweight.compat._states import CHUNK
 from fastweight.compat.sglang import fused_sigmoid_gating_delta_rule_update
 from fastweight.engines.kda import operator as kda
 from fastweight.engines.step.operator import KEEPING_UPDATES
 from fastweight.plugins import announce, rules
+from fastweight.runtime.constants import CHECKPOINT_SPACING
 
 Call = dict[str, Any]  # the server's keywords
 _OF_DRAFTS = (
@@ -38,7 +38,7 @@ def _prefill(tokens: rules.Tokens, gate: rules.Gate | None, call: Call) -> Tenso
     kept = (
         {}
         if chunks is None
-        else {"checkpoints": call["track_state"], "checkpoint_tokens": chunks * CHUNK}
+        else {"checkpoints": call["track_state"], "checkpoint_tokens": chunks * CHECKPOINT_SPACING}
     )
     rules.prefill(tokens, gate, out, *batch, **kept)
     return out

@@ -3,6 +3,7 @@
 A subclass is made when a model first builds its layer, so that no other model's code is imported.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from fastweight.engines.kda import operator as kda
 from fastweight.plugins import announce, rules
 from fastweight.plugins.vllm_batches import Core, Tokens
+from fastweight.runtime.constants import CHECKPOINT_SPACING
 
 
 class _Layer:
@@ -27,6 +29,12 @@ class _Layer:
         if envs.VLLM_BATCH_INVARIANT:
             return "VLLM_BATCH_INVARIANT is set"
         return "ReplaySSM is on" if self.cache_config.use_replayssm else None
+
+    def get_cache_checkpoint_alignment(self) -> int | None:
+        theirs = super().get_cache_checkpoint_alignment()  # type: ignore[misc]
+        return (
+            theirs if theirs is None or self._obstacle() else math.lcm(theirs, CHECKPOINT_SPACING)
+        )
 
     def _is_served(self) -> bool:
         name = type(self).__name__

@@ -110,6 +110,9 @@ class Engine(NamedTuple):
     check_values: Callable[..., None] = check_packed  # it takes what a job does, and runs first
     check_gates: Callable[..., None] = check_gates  # the same, with `FASTWEIGHT_CHECK=1`
     proven: bool = True  # its kernels have passed on a GPU. Until then no user's call gets them
+    compose: Callable[..., Any] | None = (
+        None  # plans a job from other operators, in place of `torch`
+    )
 
     @property
     def has_kernels(self) -> bool:
@@ -146,4 +149,6 @@ class Engine(NamedTuple):
                 if requested != "auto":
                     raise
                 warn_once(backend, str(error))
+        if self.compose:
+            return self.compose(p, *others, forced)
         return in_pytorch(getattr(self.torch, job), p, *others, like=outputs(p, *others))

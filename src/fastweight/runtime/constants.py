@@ -10,6 +10,9 @@ GATE_FLOOR = -128.0
 # A draft token's value beyond this counts as lost, like NaN, before a sum of them could overflow.
 LARGEST_VALUE = 1e30
 
+# Tokens between the states that a prefix cache can ask for: a multiple of every back end's chunk.
+CHECKPOINT_SPACING = 64
+
 # Kernels count tokens in 32 bits. Addresses are 64-bit.
 MAX_TOKENS = 2**30
 

@@ -8,13 +8,16 @@ from torch import Tensor
 from fastweight.engines.delta.bounded import through_bound, without_bound
 from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.buffer import computed
 from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.gates import gates_of
+from fastweight.tiles.integers import hide
 from fastweight.tiles.scalars import scalars
 from fastweight.tiles.sequences import sequences_of
+from fastweight.tiles.slots import Slots
 from fastweight.tiles.strided import STATE_ROWS, Strided, fits_tma, strided
 
 # Each program writes its TMA descriptors to up to 2 KiB of a buffer that Triton addresses in 32
@@ -58,6 +61,25 @@ class Call:
 
     def new_vectors(self, rows: int) -> Tensor:
         return self.per_chunk(self.layer.value_heads, rows, self.chunk, torch.float32)
+
+    def into_pool(self, r: Prefill, is_gathered: bool = False) -> dict[str, Any]:
+        """A forward scan's results, for a problem whose initial states are the pool."""
+        assert r.pool is not None
+        if is_gathered:
+            like = r.pool.new_empty(self.p.state_shape)
+            self.initial = strided(
+                self.plan.compute(Prefill.first_states, r, like=like), STATE_ROWS
+            )
+        tables = (
+            x if x is None else x.contiguous() for x in (r.slots, r.continues, r.checkpoint_tokens)
+        )
+        numbers = r.least_tokens, r.first_slot, r.pool.shape[0], int(is_gathered)
+        return {
+            "out": new_like(self.p.v),
+            "final": strided(r.pool, STATE_ROWS) if r.writes_back else None,
+            "checkpoints": strided(r.checkpoints, STATE_ROWS),
+            "slots": Slots._make([*tables, *map(hide, numbers)]),
+        }
 
     def finish_gradients(
         self, sums: Tensor, *, dq: Strided, dk: Strided, dv: Strided, d_initial: Strided | None

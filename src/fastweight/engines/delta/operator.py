@@ -10,8 +10,6 @@ from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.op import Op
 
-STATE_SPACING = 64  # a multiple of every back end's chunk
-
 _KERNELS = {"hopper": f"{__package__}.hopper.backend", "triton": f"{__package__}.triton_backend"}
 _ENGINE = Engine(torch_backend, _KERNELS)
 CHUNKED = Differentiable("gated_delta_rule", Problem, Gradients, _ENGINE)
@@ -30,7 +28,7 @@ _STATES_AT = Op(
 def states_at(p: Problem, positions: Tensor, owners: Tensor, dtype: torch.dtype) -> Tensor:
     """The `[len(positions), Hv, V, K]` states before those tokens of the sequences `owners`.
 
-    `p` is packed, and a position is a multiple of `STATE_SPACING` from its sequence's start. The
-    states may have no more precision than v.
+    `p` is packed, and a position is a multiple of `CHECKPOINT_SPACING` from its sequence's start.
+    The states may have no more precision than v.
     """
     return _STATES_AT(p, positions, owners, dtype, forced_backend(p.v))

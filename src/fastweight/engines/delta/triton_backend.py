@@ -10,6 +10,7 @@ from fastweight.engines.delta.kernels.gradients import Buffers, chunk_gradients
 from fastweight.engines.delta.kernels.prepare import prepare_chunks
 from fastweight.engines.delta.kernels.scans import scan_backward, scan_forward, scan_maps
 from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS, prepared_elements
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.schedule import schedule_scan
 from fastweight.runtime.backends import require_width
@@ -92,6 +93,12 @@ class ScanCall(Call):
         q = self.q if "out" in results else None
         self.launch_scan(scan_forward, (programs, segments), q=q, **shared, **results)
 
+    def prefill(self, r: Prefill) -> tuple[Tensor]:
+        """Every segment reads the initial state, which the last one would replace."""
+        results = self.into_pool(r, is_gathered=self.schedule.segments > 1 and r.writes_back)
+        self.scan(**results)
+        return (results["out"].data,)
+
     def scan_both_ways(self, shared: dict[str, Any], d_final_state: Tensor | None) -> Scanned:
         p, (states, d_states) = self.p, (self.new_states() for _ in range(2))
         found = Scanned(
@@ -114,6 +121,10 @@ def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Ten
     out, final = p.empty_results(want_final_state)
     ScanCall(plan, p).scan(out=strided(out), final=strided(final, STATE_ROWS))
     return out, final
+
+
+def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
+    return ScanCall(plan, p._replace(initial_state=r.pool)).prefill(r)
 
 
 def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: Any) -> Tensor:

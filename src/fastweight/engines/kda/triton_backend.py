@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.delta.call import new_like
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.triton_backend import ScanCall
 from fastweight.engines.kda.config import choose_variant
@@ -75,6 +76,10 @@ def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Ten
     out, final = p.empty_results(want_final_state)
     _Call(plan, p).scan(out=strided(out), final=strided(final, STATE_ROWS))
     return out, final
+
+
+def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
+    return _Call(plan, p._replace(initial_state=r.pool)).prefill(r)
 
 
 def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:

@@ -1,58 +1,37 @@
-"""Prefill by chunks, from and into a pool, with the checkpoints that a prefix cache asks for."""
+"""Prefill by chunks, from and into a pool, with the checkpoints that a prefix cache asks for.
+
+The scans have a form that does all that in one pass. Without it, PyTorch moves the states, and
+checkpoints take a scan of their own.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import chunked_form
 from fastweight.engines.step.request import Request, check_indices
+from fastweight.runtime.backends import Engine
 from fastweight.runtime.buffer import forced_backend
-from fastweight.runtime.checks import checks_values
+from fastweight.runtime.constants import CHECKPOINT_SPACING, MAX_ROW_STRIDE
 from fastweight.runtime.op import Op
-from fastweight.runtime.rows import first_rows, read_rows, write_rows
+from fastweight.runtime.rows import first_rows, write_rows
 
-
-class Prefill(NamedTuple):
-    """Where states come from, and where results go. States have the problem's layout."""
-
-    out: Tensor  # [B, T, Hv, V]
-    pool: Tensor | None = None  # [slots, Hv, K, V]
-    slots: Tensor | None = None  # [N]
-    continues: Tensor | None = (
-        None  # [N] bool: the others start from zero, whatever their slots hold
-    )
-    checkpoints: Tensor | None = None  # [N, Hv, K, V]
-    # [N]: how many tokens lie before each one. It is kept from `least_tokens` to the last token.
-    checkpoint_tokens: Tensor | None = None
-    least_tokens: int = 0
-    first_slot: int = 0  # lower slots are padding, which starts from zero
-    writes_back: bool = True
-
-
-def _real(r: Prefill) -> Tensor:
-    assert r.pool is not None
-    assert r.slots is not None
-    return (r.slots >= r.first_slot) & (r.slots < len(r.pool))
-
-
-def first_states(r: Prefill) -> Tensor | None:
-    if r.pool is None or r.slots is None:
-        return None
-    return read_rows(r.pool, r.slots, _real(r) if r.continues is None else _real(r) & r.continues)
+_PROVEN = False  # the form for one pass, as in an `Engine`
 
 
 def _write_back(p: Problem, r: Prefill, final: Tensor) -> None:
     if r.writes_back and r.pool is not None and r.slots is not None:
-        write_rows(r.pool, (r.slots,), _real(r) & (p.offsets().diff() > 0), final)
+        write_rows(r.pool, (r.slots,), r.real_slots() & (p.offsets().diff() > 0), final)
 
 
 def keep_checkpoints(p: Problem, tokens: Tensor, least: int, buffer: Tensor) -> None:
-    """As in a `Prefill`, by a scan of their own. They are not rounded to the inputs' dtype."""
+    """As in a `Prefill`."""
     offsets, tokens = p.offsets(), tokens[: p.sequences]
-    wanted = (tokens >= least) & (tokens < offsets.diff())
+    wanted = (tokens >= least) & (tokens % CHECKPOINT_SPACING == 0) & (tokens < offsets.diff())
     # Each sequence becomes two, and the first of them ends at the checkpoint.
     bounds = torch.stack([offsets[:-1], offsets[:-1] + tokens.where(wanted, 0)], 1).flatten()
     dtype = offsets.dtype if p.cu_seqlens is None else p.cu_seqlens.dtype  # for the same kernels
@@ -70,26 +49,41 @@ def check_slots(p: Problem, r: Prefill) -> None:
     check_indices(p, request._replace(first_slot=r.first_slot))
 
 
-class _Composed:
+def _compose(p: Any, r: Prefill, forced: str | None) -> tuple[Tensor]:
+    plan = p.v.plan
+    if r.pool is not None:
+        first = plan.compute(Prefill.first_states, r, like=r.pool.new_empty(p.state_shape))
+        p = p._replace(initial_state=first)
+    if r.checkpoints is not None:
+        plan.compute(keep_checkpoints, p, r.checkpoint_tokens, r.least_tokens, r.checkpoints)
+    out, final = chunked_form(p).forward_op.serve(p, True, forced)
+    plan.compute(_write_back, p, r, final)
+    return (out,)
+
+
+def _has_rows(states: Tensor | None) -> bool:
+    """Whether kernels can take them where they lie."""
+    return states is None or (states.stride()[3] == 1 and states.stride()[2] <= MAX_ROW_STRIDE)
+
+
+class _Server:
     def serve(self, job: str, outputs: Any, p: Any, *fields: Any, forced: str | None) -> None:
-        r, plan = Prefill(*fields), p.v.plan
-        if checks_values(p.v, plan.settings.check_variable):
-            plan.compute(check_slots, p, r)
-        if r.pool is not None:
-            first = plan.compute(first_states, r, like=r.pool.new_empty(p.state_shape))
-            p = p._replace(initial_state=first)
-        if r.checkpoints is not None:
-            plan.compute(keep_checkpoints, p, r.checkpoint_tokens, r.least_tokens, r.checkpoints)
-        scan = functools.partial(chunked_form(p).forward_op.serve, p, True, forced)
-        _, final = plan.into(r.out, (p.q, p.k, p.v, p.g, p.beta), scan)
-        plan.compute(_write_back, p, r, final)
+        r, engine = Prefill(*fields), cast(Engine, chunked_form(p).engine)
+        engine = engine._replace(check_values=check_slots, compose=_compose)
+        engine = engine._replace(proven=engine.proven and _PROVEN)
+        if r.pool is None or not (
+            r.pool.numel() and _has_rows(r.pool) and _has_rows(r.checkpoints)
+        ):
+            engine = engine._replace(kernels={})
+        scan = functools.partial(engine.serve, job, outputs, p, r, forced=forced)
+        p.v.plan.into(r.out, (p.q, p.k, p.v, p.g, p.beta), scan)
 
 
 _PREFILL = Op(
     "prefill_pool",
     Problem,
     Prefill.__annotations__,
-    _Composed(),
+    _Server(),
     job="prefill",
     flops=lambda p, *_: p.flops,
     mutates=("out", "pool", "checkpoints"),

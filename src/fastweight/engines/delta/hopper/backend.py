@@ -15,6 +15,7 @@ from fastweight.engines.delta.hopper.kernels.scans import fused_backward, fused_
 from fastweight.engines.delta.hopper.kernels.segments import count_cuts, slab_of, splitting
 from fastweight.engines.delta.hopper.schedule import Load, schedule_scans, size_slabs
 from fastweight.engines.delta.kernels.workspace import SUMS
+from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.backends import Declined
 from fastweight.runtime.device import multiprocessors_of
@@ -86,6 +87,14 @@ def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Ten
     results = {"out": strided(out), "final": strided(final, STATE_ROWS)}
     _Call(plan, p).scan(fused_forward, 0, p.v.shape[2], **results)
     return out, final
+
+
+def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
+    """A cut sequence's first segment has read its slot a launch before the last one writes it."""
+    call = _Call(plan, p._replace(initial_state=r.pool))
+    results = call.into_pool(r)
+    call.scan(fused_forward, 0, p.v.shape[2], **results)
+    return (results["out"].data,)
 
 
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:

@@ -28,6 +28,7 @@ from fastweight.tiles.decay import decayed
 from fastweight.tiles.inverse import times_inverse
 from fastweight.tiles.matmul import matmul
 from fastweight.tiles.sequences import Sequences, Span, workspace_index
+from fastweight.tiles.states import store_state
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile, token_window
 
@@ -72,10 +73,14 @@ def carry_state(
     out: Strided | None,
     states,
     C: tl.constexpr,
+    checkpoints: Strided | None = None,
+    sequence: tl.tensor = 0,
+    checkpoint: tl.tensor = 0,
 ) -> tl.tensor:
     """The state after the span.
 
-    `out` gets the outputs, or without `q` the errors. `states` gets the state entering each chunk.
+    `out` gets the outputs, or without `q` the errors. `states` gets the state entering each chunk,
+    and the sequence's row of `checkpoints` the one entering that chunk.
     """
     chunks = tl.cdiv(span.length, C.chunk)
     first = workspace_index(sequences, head, span.entry)
@@ -94,30 +99,39 @@ def carry_state(
     if states is not None:
         incoming = state_window(states, first, chunks * C.state_rows, C.value_block, C, C.tma)
 
-    for chunk in tl.range(chunks, num_stages=C.scan_stages):
-        row = chunk * C.chunk
-        weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
-        carry = _load_carry(weights, carries, first + chunk, C)
-        read_key = _load_read(weights, READ_KEY, C)
-        write = load_row(weights, WRITE)[None, :]
-        key = load_tile(keys, row, 0)
-        value = load_tile(values, row, column).T
+    # A checkpoint ends a first run of chunks. Within the loop, its store would need shared memory.
+    start, end = 0, chunks
+    for run in tl.static_range(1 if checkpoints is None else 2):
+        if run == 1:
+            if end < chunks:
+                store_state(checkpoints, sequence, head, column, state, C)
+            start, end = end, chunks
+        elif checkpoints is not None:
+            end = tl.where((checkpoint >= 0) & (checkpoint < chunks), checkpoint, chunks)
+        for chunk in tl.range(start, end, num_stages=C.scan_stages):
+            row = chunk * C.chunk
+            weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
+            carry = _load_carry(weights, carries, first + chunk, C)
+            read_key = _load_read(weights, READ_KEY, C)
+            write = load_row(weights, WRITE)[None, :]
+            key = load_tile(keys, row, 0)
+            value = load_tile(values, row, column).T
 
-        rounded = state.to(key.dtype)
-        residual = value - read_key * matmul(rounded, key.T)
-        error = times_inverse(residual, load_tile(inverses, row, 0).T)
-        result = error
-        if q is not None:
-            read_query = _load_read(weights, READ_QUERY, C)
-            query = load_tile(queries, row, 0)
-            score = load_tile(scores, row, 0)
-            result = matmul(error.to(key.dtype), score.T, read_query * matmul(rounded, query.T))
-        if states is not None:
-            store_tile(incoming, chunk * C.state_rows + column, 0, rounded)
-        if out is not None:
-            store_tile(results, row, column, result.to(key.dtype).T)
-        writer = load_tile(written, row, 0) if C.channel_gate else key
-        state = matmul((error * write).to(key.dtype), writer, _carried(state, carry, C))
+            rounded = state.to(key.dtype)
+            residual = value - read_key * matmul(rounded, key.T)
+            error = times_inverse(residual, load_tile(inverses, row, 0).T)
+            result = error
+            if q is not None:
+                read_query = _load_read(weights, READ_QUERY, C)
+                query = load_tile(queries, row, 0)
+                score = load_tile(scores, row, 0)
+                result = matmul(error.to(key.dtype), score.T, read_query * matmul(rounded, query.T))
+            if states is not None:
+                store_tile(incoming, chunk * C.state_rows + column, 0, rounded)
+            if out is not None:
+                store_tile(results, row, column, result.to(key.dtype).T)
+            writer = load_tile(written, row, 0) if C.channel_gate else key
+            state = matmul((error * write).to(key.dtype), writer, _carried(state, carry, C))
     return state
 
 

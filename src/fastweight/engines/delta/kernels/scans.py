@@ -6,6 +6,7 @@ import triton.language as tl
 from fastweight.engines.delta.kernels.carry import carry_gradient, carry_state
 from fastweight.engines.delta.kernels.segments import apply_map, identity_map, map_index, store_map
 from fastweight.tiles.sequences import Sequences, segment_span, sequence_span
+from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided
@@ -60,9 +61,14 @@ def scan_forward(
     final: Strided | None,
     out: Strided | None,
     states,
+    slots: Slots | None,
+    checkpoints: Strided | None,
     C: tl.constexpr,
 ) -> None:
-    """The outputs and the final state. The grid's second axis is the segment."""
+    """The outputs and the final state. The grid's second axis is the segment.
+
+    With `slots`, the initial and final states are a pool's.
+    """
     sequence, head, column = _assignment(C.state_rows, C)
     segment, segments = tl.program_id(1), tl.num_programs(1)
     if segment == segments - 1:
@@ -72,17 +78,25 @@ def scan_forward(
     )
     if segment > last:
         return
-    state = load_state(initial, sequence, head, column, C)
+    if slots is None:
+        state = load_state(initial, sequence, head, column, C)
+        target, checkpoint = sequence, 0
+    else:
+        source, target, checkpoint = find_rows(slots, sequences, sequence, span, C.chunk)
+        state = load_state(initial, tl.maximum(source, 0), head, column, C)
+        state = tl.where(source >= 0, state, 0.0)
     if C.splits:
         for earlier in tl.range(segment, num_stages=1):
             state = apply_map(
                 maps, map_index(sequence, earlier, segments, head, C), column, state, C
             )
     state = carry_state(
-        state, span, head, column, q, k, v, sequences, workspace, writers, carries, out, states, C
-    )
+        state, span, head, column, q, k, v, sequences, workspace, writers, carries, out, states, C,
+        checkpoints, sequence, checkpoint,
+    )  # fmt: skip
     if segment == last:
-        store_state(final, sequence, head, column, state, C)
+        if slots is None or target >= 0:
+            store_state(final, target, head, column, state, C)
 
 
 @triton.jit

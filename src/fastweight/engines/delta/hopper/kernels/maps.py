@@ -16,6 +16,7 @@ from fastweight.engines.delta.kernels.segments import apply_map, store_map
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.hopper.wgmma import WIDE, column_index, row_index
 from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.slots import Rows
 from fastweight.tiles.strided import Strided, row_address, row_stride
 
 MAP_ELEMENTS = tl.constexpr(2 * 256 * 128)
@@ -74,11 +75,23 @@ def head_of(work: ScanWork) -> gl.tensor:
 
 
 @jit
-def _in_states(states: Strided, work: ScanWork, column: gl.tensor, C: gl.constexpr):
-    origin = row_address(states, work.segment.sequence, 0, head_of(work))
+def _in_states(states: Strided, row: gl.tensor, work: ScanWork, column: gl.tensor, C: gl.constexpr):
+    origin = row_address(states, row, 0, head_of(work))
     value, key = column + row_index(WIDE)[:, None], column_index(128, WIDE)[None, :]
     stride = row_stride(states)
     return origin + (value * stride + key if C.state_v_first else key * stride + value)
+
+
+@jit
+def store_state(
+    states: Strided,
+    row: gl.tensor,
+    state: gl.tensor,
+    work: ScanWork,
+    column: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    gl.store(_in_states(states, row, work, column, C), state)
 
 
 @jit
@@ -90,18 +103,21 @@ def _after(work: ScanWork, part: gl.tensor, column: gl.tensor, C: gl.constexpr):
 
 @jit
 def first_state(
-    given: Strided | None, work: ScanWork, column: gl.tensor, C: gl.constexpr
+    given: Strided | None, rows: Rows | None, work: ScanWork, column: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     """Value channels from `column` on. Past the last channel lie the rows of a map's M."""
     state = gl.zeros([64, 128], gl.float32, WIDE)
     if C.maps:
-        rows = column - 128 + row_index(WIDE)
-        state = gl.where(rows[:, None] == column_index(128, WIDE)[None, :], 1.0, state)
+        keys = column - 128 + row_index(WIDE)
+        state = gl.where(keys[:, None] == column_index(128, WIDE)[None, :], 1.0, state)
     elif work.segment.part > 0:
         high, low = _after(work, work.segment.part - 1, column, C)
         state = gl.load(high).to(gl.float32) + gl.load(low).to(gl.float32)
+    elif rows is not None:
+        if rows.source >= 0:
+            state = gl.load(_in_states(given, rows.source, work, column, C)).to(gl.float32)
     elif given is not None:
-        state = gl.load(_in_states(given, work, column, C)).to(gl.float32)
+        state = gl.load(_in_states(given, work.segment.sequence, work, column, C)).to(gl.float32)
     return state
 
 
@@ -115,13 +131,21 @@ def _keep_at_cut(state: gl.tensor, work: ScanWork, column: gl.tensor, C: gl.cons
 
 @jit
 def keep_last_state(
-    state: gl.tensor, wanted: Strided | None, work: ScanWork, column: gl.tensor, C: gl.constexpr
+    state: gl.tensor,
+    wanted: Strided | None,
+    rows: Rows | None,
+    work: ScanWork,
+    column: gl.tensor,
+    C: gl.constexpr,
 ) -> None:
     if C.maps:
         _keep_at_cut(state, work, column, C)
     elif work.segment.part == work.segment.parts - 1:
         if wanted is not None:
-            gl.store(_in_states(wanted, work, column, C), state)
+            if rows is None:
+                store_state(wanted, work.segment.sequence, state, work, column, C)
+            elif rows.target >= 0:
+                store_state(wanted, rows.target, state, work, column, C)
     elif C.for_maps is not None:
         if work.segment.part == 0:
             _keep_at_cut(state, work, column, C)

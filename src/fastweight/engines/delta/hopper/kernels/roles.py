@@ -15,6 +15,7 @@ from fastweight.engines.delta.hopper.kernels.maps import (
     first_state,
     head_of,
     keep_last_state,
+    store_state,
 )
 from fastweight.engines.delta.hopper.kernels.norms import norms_at
 from fastweight.engines.delta.hopper.kernels.segments import segment_span
@@ -38,6 +39,7 @@ from fastweight.tiles.hopper.wgmma import SQUARE, WIDE, Shared, operand, shared_
 from fastweight.tiles.inverse import fp16_scales
 from fastweight.tiles.scalars import load_scalars
 from fastweight.tiles.sequences import Sequences, Span, workspace_index
+from fastweight.tiles.slots import Rows
 from fastweight.tiles.strided import Strided
 
 # A chunk's weights: rows of one fp32 number per token, with the norms and the scale folded in.
@@ -437,7 +439,12 @@ def _in_fp16(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @jit
 def carry_state(
-    state: gl.tensor, pipeline: Pipeline, CARRIER: gl.constexpr, C: gl.constexpr
+    state: gl.tensor,
+    pipeline: Pipeline,
+    first: gl.tensor,
+    end: gl.tensor,
+    CARRIER: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tensor:
     """A carrier: a warpgroup that holds 64 value channels of the state as `[values, keys]`.
 
@@ -445,10 +452,10 @@ def carry_state(
     the kernel's serial path, so wgmmas run beside arithmetic that does not need them. A read of
     shared memory waits for the wgmmas before it, so reads come well ahead of their use.
     """
-    tiles, weights, barriers, chunks = pipeline
+    tiles, weights, barriers, _ = pipeline
     dtype: gl.constexpr = tiles.keys.dtype
     OUTPUTS: gl.constexpr = not (C.backward or C.maps)
-    for i in range(chunks):
+    for i in range(first, end):
         tile = transposed(value_tile(tiles, i, CARRIER, C))
         mbarriers.wait(barriers.solution_full, i)
         if OUTPUTS:  # each order of the reads and the wgmma is the quicker one in its case
@@ -531,19 +538,29 @@ def _carry(
     pipeline: Pipeline,
     given: Strided | None,
     wanted: Strided | None,
+    rows: Rows | None,
+    checkpoints: Strided | None,
     work: ScanWork,
     CARRIER: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     column = work.column + 64 * CARRIER
-    state = first_state(given, work, column, C)
+    state = first_state(given, rows, work, column, C)
     if REVERSE:
         state = carry_gradient(state, pipeline, CARRIER, C)
-    else:
-        state = carry_state(state, pipeline, CARRIER, C)
+    elif checkpoints is None:
+        state = carry_state(state, pipeline, 0, pipeline.chunks, CARRIER, C)
+    else:  # in two runs, so that the loop over chunks needs no registers for the store
+        is_kept = (rows.checkpoint >= 0) & (rows.checkpoint < pipeline.chunks)
+        first, end = rows.checkpoint * 0, gl.where(is_kept, rows.checkpoint, pipeline.chunks)
+        for run in range(1 + is_kept.to(gl.int32)):
+            if run == 1:
+                store_state(checkpoints, work.segment.sequence, state, work, column, C)
+            state = carry_state(state, pipeline, first, end, CARRIER, C)
+            first, end = end, pipeline.chunks
     mbarriers.arrive(pipeline.barriers.begun, pipeline.chunks)
-    keep_last_state(state, wanted, work, column, C)
+    keep_last_state(state, wanted, rows, work, column, C)
 
 
 @jit
@@ -553,6 +570,8 @@ def _carry_or_solve(
     scale: gl.tensor,
     given: Strided | None,
     wanted: Strided | None,
+    rows: Rows | None,
+    checkpoints: Strided | None,
     work: ScanWork,
     QUERIES: gl.constexpr,
     REVERSE: gl.constexpr,
@@ -560,7 +579,7 @@ def _carry_or_solve(
 ) -> None:
     """A wide CTA's second carrier, or a narrow one's second solver."""
     if C.carriers == 2:
-        _carry(pipeline, given, wanted, work, 1, REVERSE, C)
+        _carry(pipeline, given, wanted, rows, checkpoints, work, 1, REVERSE, C)
     else:
         solve(pipeline, scratch, scale, 1, QUERIES, C)
 
@@ -582,6 +601,8 @@ def run_roles(
     factors,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
+    rows: Rows | None = None,
+    checkpoints: Strided | None = None,
 ) -> None:
     """From the state `given` to the one `wanted`. In reverse, the values are dO and `out` is dv."""
     QUERIES: gl.constexpr = REVERSE or not (C.backward or C.maps)
@@ -595,8 +616,9 @@ def run_roles(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_carry, (pipeline, given, wanted, work, _FIRST, REVERSE, C)),
-            (_carry_or_solve, (pipeline, second, scale, given, wanted, work, QUERIES, REVERSE, C)),
+            (_carry, (pipeline, given, wanted, rows, checkpoints, work, _FIRST, REVERSE, C)),
+            (_carry_or_solve, (pipeline, second, scale, given, wanted, rows, checkpoints, work,
+                               QUERIES, REVERSE, C)),
             (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
             (load_keys, (pipeline, k, span, head // C.group, REVERSE, C)),
             (weigh, (pipeline, gates, norms, factors, sequences, span, head, scale,

@@ -12,6 +12,7 @@ from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.spare import clear_tokens, first_spare_token
 from fastweight.tiles.strided import Strided
 
@@ -46,6 +47,8 @@ def _scan(
     factors,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
+    slots: Slots | None = None,
+    checkpoints: Strided | None = None,
 ) -> None:
     """A narrow CTA takes half of the value channels, or else the h or the M of a map."""
     index, member, block = _program(slab, C)
@@ -62,10 +65,18 @@ def _scan(
             clear_tokens(out, sequences, spare, gl.arange(0, 1024, _VECTORS), C.value_heads, 128)
     if scans:
         work = ScanWork(maps, slab, segment, member, 64 * block)
-        run_roles(
-            q, k, values, gates, norms, sequences, scale, work,
-            given, wanted, out, states, factors, REVERSE, C,
-        )  # fmt: skip
+        if slots is None:
+            run_roles(
+                q, k, values, gates, norms, sequences, scale, work,
+                given, wanted, out, states, factors, REVERSE, C,
+            )  # fmt: skip
+        else:
+            span = segments.segment_span(sequences, segment, REVERSE, C)
+            rows = find_rows(slots, sequences, segment.sequence, span, 64)
+            run_roles(
+                q, k, values, gates, norms, sequences, scale, work,
+                given, wanted, out, states, factors, REVERSE, C, rows, checkpoints,
+            )  # fmt: skip
     elif C.for_maps is not None:
         if (reveal(opening) == 1) & (segment.part > 0) & (segment.part < segment.parts - 1):
             work = ScanWork(maps, slab, segment, member, 128 * block)
@@ -89,15 +100,18 @@ def fused_forward(
     initial: Strided | None,
     final: Strided | None,
     out: Strided,
+    slots: Slots | None,
+    checkpoints: Strided | None,
     slab: Slab,
     maps,
     opening,
     C: gl.constexpr,
 ) -> None:
-    """The outputs and the final state. `opening` is a hidden 0 or 1."""
+    """The outputs and the final state, a pool's with `slots`. `opening` is a hidden 0 or 1."""
     _scan(
         q, k, v, gates, norms, sequences, split, scale, slab, maps, opening,
         given=initial, wanted=final, out=out, states=None, factors=None, REVERSE=False, C=C,
+        slots=slots, checkpoints=checkpoints,
     )  # fmt: skip
 
 
