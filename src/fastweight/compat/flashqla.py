@@ -13,6 +13,7 @@ from fastweight.engines.delta.torch_chunk import Chunk, invert_unit_lower
 from fastweight.ops.delta_arguments import Options, checked_problem
 from fastweight.runtime.buffer import forced_backend
 from fastweight.runtime.checks import check_offsets, check_tensor, fail
+from fastweight.runtime.constants import CHECKPOINT_SPACING
 
 __all__ = ["chunk_gated_delta_rule_bwd", "chunk_gated_delta_rule_fwd"]
 
@@ -70,7 +71,7 @@ def _inverses(p: Problem, chunks: _Chunks) -> Tensor:
 
 def _incoming_states(p: Problem, chunks: _Chunks) -> Tensor:
     """Tokens of zeros leave the state alone, so padding aligns any chunk with the engine's."""
-    count, width = len(chunks.owners), operator.STATE_SPACING
+    count, width = len(chunks.owners), CHECKPOINT_SPACING
     most = -(-chunks.tokens // chunks.size) if p.cu_seqlens is None else 0
     shape = (chunks.batch, most, *p.state_shape[1:])
     if count == 0:

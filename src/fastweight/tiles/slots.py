@@ -21,7 +21,7 @@ class Slots(NamedTuple):
     checkpoint_tokens: torch.Tensor | None
     least_tokens: int
     first_slot: int
-    count: int
+    slot_count: int
     is_gathered: int  # whether the initial states are a copy, with a row for each sequence
 
 
@@ -38,7 +38,7 @@ def find_rows(
     slots: Slots, sequences: Sequences, sequence: tl.tensor, span: Span, CHUNK: tl.constexpr
 ) -> Rows:
     whole, slot = sequence_span(sequences, sequence, CHUNK), tl.load(slots.slots + sequence)
-    is_real = (slot >= reveal(slots.first_slot)) & (slot < reveal(slots.count))
+    is_real = (slot >= reveal(slots.first_slot)) & (slot < reveal(slots.slot_count))
     slot = tl.where(is_real, slot, -1).to(tl.int32)
     source = tl.where(is_real & (reveal(slots.is_gathered) == 1), sequence, slot)
     if slots.continues is not None:

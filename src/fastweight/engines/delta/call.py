@@ -10,7 +10,7 @@ from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
-from fastweight.runtime.buffer import computed
+from fastweight.runtime.buffer import ALIGNMENT, computed
 from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.gates import gates_of
@@ -28,6 +28,13 @@ _MOST_DESCRIBED = 2**18 - 1
 def new_like(x: Tensor | None, row_axis: int = 1) -> Any:
     """A contiguous `Strided` for a result."""
     return None if x is None else strided(x.new_empty(x.shape), row_axis)
+
+
+def _aligned(x: Tensor | None) -> Tensor | None:
+    """A server slices its tables wherever its batch says, which must not cost a recompile."""
+    if x is None:
+        return None
+    return computed(Tensor.clone, x) if x.data_ptr() % ALIGNMENT else x.contiguous()
 
 
 def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
@@ -70,9 +77,7 @@ class Call:
             self.initial = strided(
                 self.plan.compute(Prefill.first_states, r, like=like), STATE_ROWS
             )
-        tables = (
-            x if x is None else x.contiguous() for x in (r.slots, r.continues, r.checkpoint_tokens)
-        )
+        tables = map(_aligned, (r.slots, r.continues, r.checkpoint_tokens))
         numbers = r.least_tokens, r.first_slot, r.pool.shape[0], int(is_gathered)
         return {
             "out": new_like(self.p.v),

@@ -549,7 +549,7 @@ def _carry(
     state = first_state(given, rows, work, column, C)
     if REVERSE:
         state = carry_gradient(state, pipeline, CARRIER, C)
-    elif checkpoints is None:
+    elif checkpoints is None or rows is None:
         state = carry_state(state, pipeline, 0, pipeline.chunks, CARRIER, C)
     else:  # in two runs, so that the loop over chunks needs no registers for the store
         is_kept = (rows.checkpoint >= 0) & (rows.checkpoint < pipeline.chunks)
