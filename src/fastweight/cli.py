@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fastweight import __version__
-from fastweight.bench import report
+from fastweight.bench import report, sweep
 from fastweight.bench.contenders import OURS, PEERS
 from fastweight.bench.measure import Job
 from fastweight.bench.runner import run_jobs
@@ -92,6 +92,14 @@ def _parser() -> argparse.ArgumentParser:
         "--startup", action="store_true", help="time the import, a cold call and the host instead"
     )
     instead.add_argument("--stack", action="store_true", help="time a whole Qwen3.5 model instead")
+    instead.add_argument(
+        "--sweep",
+        nargs="?",
+        const=0,
+        type=int,
+        metavar="SEED",
+        help="time 30 random batches instead (seed 0)",
+    )
     bench.add_argument(
         "--timeout", type=float, default=1200, help="seconds to compile, and for each row (1200)"
     )
@@ -123,6 +131,9 @@ def _bench_cases(flags: argparse.Namespace, device: torch.device) -> list[Case]:
     def timed(record: Record) -> Sequence[Any]:
         return record.on_gpu if device.type == "cuda" else record.on_cpu
 
+    if flags.sweep is not None:
+        changes = (_shape(flags) or {}) | {"channel_gate": flags.model == "kda"}
+        return [case.but(**changes) for case in sweep.sweep_cases(flags.sweep, device)]
     if (shape := _shape(flags)) is None:
         return [x for r in RECORDS.values() if flags.only in (None, r.family) for x in timed(r)]
     own = records_of(flags.model or "gdn")
@@ -170,11 +181,13 @@ def _bench(flags: argparse.Namespace, device: torch.device, machine: dict[str, s
     bandwidth, rate = ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e12
     print(f"Floors are at the measured {bandwidth:.0f} GB/s and {rate:.3g} TFLOP/s.\n")
     print(report.format_table(rows))
+    if flags.sweep is not None:
+        print(f"\n{sweep.format_summary(rows)}")
     if flags.json:
         document = {"machine": machine, "ceilings": ceilings._asdict(), "rows": rows}
         flags.json.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
     if flags.plot and any(row["status"] == "ok" for row in rows):
-        report.write_plot(rows, machine["device"], flags.plot)
+        (report if flags.sweep is None else sweep).write_plot(rows, machine["device"], flags.plot)
     return all(row["status"] == "ok" for row in rows if row["contender"] == OURS)
 
 
@@ -185,6 +198,14 @@ def _check_stack_flags(flags: argparse.Namespace) -> None:
     for name, value in vars(flags).items():
         if name not in ("device", "peers") and value != plain[name]:
             _parser().error(f"--{name.replace('_', '-')}: not allowed with --stack")
+
+
+def _check_sweep_flags(flags: argparse.Namespace) -> None:
+    for name in "lengths", "heads", "only":
+        if getattr(flags, name):
+            _parser().error(f"--{name}: not allowed with --sweep")
+    if flags.model not in (None, "gdn", "kda"):
+        _parser().error(f"--sweep: expected a delta rule, got --model {flags.model}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -198,6 +219,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--heads: expected one number for {flags.model}, got {heads}")
     if flags.fused and flags.model not in (None, "gdn", "kda"):
         parser.error(f"--fused: expected a delta rule, got --model {flags.model}")
+    if flags.command == "bench" and flags.sweep is not None:
+        _check_sweep_flags(flags)
     device = torch.device(flags.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if not torch.get_device_module(device).is_available():
         parser.error(f"--device: this machine has no {device} device")

@@ -10,7 +10,7 @@ from support.helpers import DEVICE, ON_GPU, ROOT, python
 
 import fastweight
 from fastweight import chunk_gated_delta_rule, cli
-from fastweight.bench import measure, report, stack, timing
+from fastweight.bench import measure, report, runner, stack, sweep, timing
 from fastweight.bench.measure import Job, Measurement
 from fastweight.testing import check
 from fastweight.testing.delta import DeltaCase
@@ -109,6 +109,62 @@ def test_ratios():
     assert [row.get("speedup_over_best_peer") for row in rows] == [2, 0.5, 1, None]
     assert rows[0]["floor_ms"] == pytest.approx(808 * 2**20 / 4.3e9)
     assert report.format_table(rows).endswith("flashinfer: not installed (rows missing: 1)")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sweep_covers_its_ranges(seed):
+    cases = sweep.sweep_cases(seed, torch.device("cuda"))
+    assert cases == sweep.sweep_cases(seed, torch.device("cuda"))
+    assert not set(cases) & set(sweep.sweep_cases(seed + 1, torch.device("cuda")))
+    assert len(set(map(str, cases))) == 30
+    assert all(2048 <= sum(case.lengths) <= 65536 for case in cases)
+    lengths = [length for case in cases for length in case.lengths]
+    assert 1 <= min(lengths) < 8 < 8192 < max(lengths)
+    assert {case.value_heads // case.key_heads for case in cases} == {1, 2, 3, 4}
+    assert {4, 64} < {case.value_heads for case in cases}
+
+
+def test_a_sweeps_summary_counts_the_batches_without_a_ratio():
+    cases, outcomes = sweep.sweep_cases(0, torch.device("cpu"))[:5], {}
+    times = [(1, 8, 9), (2, 3, 1), (1, 2, "failed"), (1, "failed", "failed"), ("failed", 1, 1)]
+    for case, row in zip(cases, times, strict=True):
+        for name, t in zip(("fastweight", "fla", "flashqla"), row, strict=True):
+            outcome = t if t == "failed" else Measurement(t, t, 1, {"o": 0.1})
+            outcomes[Job(name, case, False)] = outcome
+    outcomes[Job("fastweight", cases[0], True)] = Measurement(1, 1, 1, {"o": 0.1})
+    summary = sweep.format_summary(report.make_rows(outcomes, timing.Ceilings(1e12, 1e12)))
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in summary.splitlines()]
+    assert cells[2] == ["forward", str(cases[1]), "3 of 5", "0.50x", "2.00x", "2.00x"]
+    assert cells[3] == ["with backward", "-", "0 of 1", "-", "-", "-"]
+
+
+@pytest.mark.slow
+def test_bench_sweeps_in_waves(tmp_path, monkeypatch, capfd):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(sweep, "_BATCHES", 2)
+    monkeypatch.setattr(runner, "_MOST_PROCESSES", 1)
+    flags = "--sweep", "3", "--dims", "8", "--device", "cpu", "--peers", "transformers"
+    assert cli.main(["bench", *flags, "--plot", str(tmp_path / "out.svg")]) == 0
+    printed = capfd.readouterr()
+    assert printed.err.count("Warming up 1 processes") == printed.out.count("2 of 2") == 2
+    assert "[8/8]" in printed.err
+    assert "key/value heads" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--lengths=9", "--heads=2", "--only=kda", "--model=gla"])
+def test_a_sweep_refuses_what_it_would_ignore(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["bench", "--sweep", flag])
+    assert flag.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_bench_times_padded_offsets_without_states():
+    case = RECORDS["chunk_gated_delta_rule"].on_gpu[-1]
+    assert str(case) == "16/32 8x512 padded to 2048 stateless"
+    case = case.but(lengths=(9, 9, 0, 0, 0), key_dim=8, value_dim=8, dtype="fp32")
+    errors = measure.errors_of(Job("fastweight", case, True), torch.device("cpu"))
+    assert errors.keys() == {"o", "dq", "dk", "dv", "dg", "dbeta"}
+    assert 0 < max(errors.values()) < 2e-5
 
 
 def test_peak_memory_counts_what_is_alive_together():

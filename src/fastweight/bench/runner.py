@@ -1,4 +1,4 @@
-"""Runs each contender in processes of its own: all compile at once, then one is timed at a time.
+"""Runs each contender in processes of its own: many compile at once, then one is timed at a time.
 
 So a peer that crashes or hangs costs only its own rows.
 """
@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
 import torch
@@ -24,6 +24,8 @@ from fastweight.testing.pool import PoolCase
 from fastweight.testing.serving import ServingCase
 
 Outcome = Measurement | str  # or why there is none
+
+_MOST_PROCESSES = 16  # at once. Warming up, more than 18 exhaust an 80 GB GPU
 
 
 def progress(message: str) -> None:
@@ -55,6 +57,8 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return "takes no packed batch" if case.packed else None
     if not isinstance(case, DeltaCase) or case.function not in contender.forms:
         return f"timed on {', '.join(contender.forms)} only"
+    if not case.states:
+        return "timed with states only"
     return "not timed with fused gates" if case.fused else None
 
 
@@ -116,19 +120,13 @@ class _Worker:
         self._process.join()
 
 
-def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[Job, Outcome]:
-    """`timeout` bounds the compiling, and then each measurement."""
-    outcomes: dict[Job, Outcome] = {}
-    groups = defaultdict(list)
-    for job in jobs:
-        if obstacle := _obstacle(job, device):
-            outcomes[job] = obstacle
-        else:
-            groups[job.contender, device.type == "cuda" and _kernel_set(job)].append(job)
-
+def _run_wave(
+    groups: list[list[Job]], device: torch.device, timeout: float
+) -> Iterator[tuple[Job, Outcome]]:
+    """Each group in a process."""
     with contextlib.ExitStack() as stack:
         workers = []
-        for group in groups.values():
+        for group in groups:
             workers.append(_Worker(group, device))
             stack.callback(workers[-1].stop)
         progress(f"Warming up {len(workers)} processes. Peers can take minutes to compile.")
@@ -138,10 +136,25 @@ def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[
             progress(
                 f"  {time.monotonic() - start:4.0f} s  {first.contender}, {first.case}: {status}"
             )
-        queue = [(worker, job) for worker in workers for job in worker.jobs]
-        for count, (worker, job) in enumerate(queue, 1):
-            outcome = outcomes[job] = worker.receive(timeout, ask=True)
-            result = outcome if isinstance(outcome, str) else f"{outcome.kernel_ms:.4g} ms"
-            passes = "with backward" if job.backward else "forward"
-            progress(f"[{count}/{len(queue)}] {job.contender}, {job.case}, {passes}: {result}")
+        for worker in workers:
+            yield from ((job, worker.receive(timeout, ask=True)) for job in worker.jobs)
+
+
+def run_jobs(jobs: Sequence[Job], device: torch.device, timeout: float) -> dict[Job, Outcome]:
+    """`timeout` bounds each wave's compiling, and then each measurement."""
+    outcomes: dict[Job, Outcome] = {}
+    by_process = defaultdict(list)
+    for job in jobs:
+        if obstacle := _obstacle(job, device):
+            outcomes[job] = obstacle
+        else:
+            by_process[job.contender, device.type == "cuda" and _kernel_set(job)].append(job)
+    groups, total = [*by_process.values()], sum(map(len, by_process.values()))
+    waves = (groups[n : n + _MOST_PROCESSES] for n in range(0, len(groups), _MOST_PROCESSES))
+    measured = (pair for wave in waves for pair in _run_wave(wave, device, timeout))
+    for count, (job, outcome) in enumerate(measured, 1):
+        outcomes[job] = outcome
+        result = outcome if isinstance(outcome, str) else f"{outcome.kernel_ms:.4g} ms"
+        passes = "with backward" if job.backward else "forward"
+        progress(f"[{count}/{total}] {job.contender}, {job.case}, {passes}: {result}")
     return {job: outcomes[job] for job in jobs}

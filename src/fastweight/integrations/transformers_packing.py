@@ -77,12 +77,8 @@ def _tell_attention(
     `masking` is the module that makes its masks, or None if it takes none. With
     `cannot_pack` it takes no offsets either.
     """
-    has_masks = masking is not None
-    offsets, mask, (rows, tokens) = (
-        call.get("cu_seq_lens_q"),
-        call.get("attention_mask"),
-        seq_idx.shape,
-    )
+    has_masks, (rows, tokens) = masking is not None, seq_idx.shape
+    offsets, mask = call.get("cu_seq_lens_q"), call.get("attention_mask")
     if _is_custom(mask) or (offsets is not None and offsets.shape[0] <= rows + 1 <= 2):
         return
     if cannot_pack and any(kind != "linear_attention" for kind in model.config.layer_types):

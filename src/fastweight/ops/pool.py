@@ -43,15 +43,12 @@ def _read(pool: "StatePool", slots: Tensor) -> tuple[Tensor, Tensor]:
 def _write(pool: "StatePool", slots: Tensor, conv_states: Any, states: Any) -> None:
     storage = Storage(*pool._tensors)
     count, given = checked_slots(slots, storage).shape[0], {}
-    (_, heads, value_dim, key_dim), (_, _, reach, channels) = (
-        storage.states.shape,
-        storage.windows.shape,
-    )
+    _, heads, value_dim, key_dim = storage.states.shape
+    _, _, reach, channels = storage.windows.shape
     if conv_states is not None:
         given["state[0]"] = conv_states
-        check_tensor(
-            "state[0]", conv_states, "N, D, W-1", (count, channels, reach), device=slots.device
-        )
+        shape = count, channels, reach
+        check_tensor("state[0]", conv_states, "N, D, W-1", shape, device=slots.device)
     if states is not None:
         given["state[1]"] = states
         sizes = count, heads, key_dim, value_dim

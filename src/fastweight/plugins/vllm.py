@@ -51,7 +51,8 @@ class _Layer:
         if isinstance(layers, dict) and (metadata := layers.get(self.prefix)) is not None:
             Core(self, self.kv_cache).run(metadata, x)
         elif not self._is_warm:  # the server is profiling, and has no cache yet
-            self._is_warm, specs = True, zip(self.get_state_shape(), self.get_state_dtype())  # noqa: B905
+            self._is_warm = True
+            specs = zip(self.get_state_shape(), self.get_state_dtype(), strict=False)
             cache = [x.qkv.new_zeros(2, *shape, dtype=dtype) for shape, dtype in specs]
             Core(self, cache).warm_up(x)
 

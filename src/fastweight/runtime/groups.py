@@ -58,6 +58,14 @@ class Group(NamedTuple):
         return p._replace(**fields, cu_seqlens=None)
 
 
+def sequence_offsets(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Those of x's sequences, among the tokens of all rows. They are in range and never fall."""
+    rows, tokens = x.shape[:2]
+    if cu_seqlens is None:
+        return torch.arange(rows + 1, device=x.device) * tokens
+    return cu_seqlens.long().clamp(0, tokens).cummax(0).values
+
+
 class Groups:
     """Under batch invariance each sequence is alone, as library calls round by their shapes."""
 
@@ -66,7 +74,7 @@ class Groups:
         self._p, (rows, tokens, heads, width) = p, p.v.shape
         offsets = [row * tokens for row in range(rows + 1)]
         if p.cu_seqlens is not None:
-            offsets = p.cu_seqlens.clamp(0, tokens).cummax(0).values.tolist()
+            offsets = sequence_offsets(p.v, p.cu_seqlens).tolist()
         by_length = defaultdict(list)
         for sequence, (start, end) in enumerate(pairwise(offsets)):
             by_length[end - start].append(sequence)

@@ -29,6 +29,7 @@ class DeltaCase(DifferentiableCase):
     channel_gate: bool = False  # KDA
     lower_bound: float | None = None  # of fused gates
     hard_share: float = 0.0  # of the gates, which then average about -10
+    states: bool = True  # an initial and a final one
     reference = staticmethod(reference.gated_delta_rule)
 
     @property
@@ -53,6 +54,7 @@ class DeltaCase(DifferentiableCase):
             f"{self.hard_share:.0%} hard": self.hard_share > 0,
             "dense": not self.packed,
             "v-first": self.state_v_first,
+            "stateless": not self.states,
         }
         return " ".join(words + [word for word, shown in flags.items() if shown])
 
@@ -69,17 +71,17 @@ class DeltaCase(DifferentiableCase):
         gates = (heads, self.key_dim)[: 1 + self.channel_gate]
         g, beta = randn(*tokens, *gates), randn(*tokens, heads)
         dims = self.key_dim, self.value_dim
-        state = randn(number, heads, *(dims[::-1] if self.state_v_first else dims))
-        options: Arguments = {"output_final_state": True}
+        options: Arguments = {}
+        if self.states:
+            state = randn(number, heads, *(dims[::-1] if self.state_v_first else dims))
+            options = {"initial_state": state, "output_final_state": True}
         hard = torch.special.ndtr(randn(*g.shape)) < self.hard_share if self.hard_share else None
         if self.fused:
             g = g if hard is None else g + 200 * hard
             options |= {"A_log": randn(heads) - 3, "dt_bias": randn(*gates).flatten()}
             if self.lower_bound is not None:  # or all gates would be half of it
-                options["lower_bound"], options["A_log"] = (
-                    self.lower_bound,
-                    (options["A_log"] + 3) / 4,
-                )
+                options["lower_bound"] = self.lower_bound
+                options["A_log"] = (options["A_log"] + 3) / 4
                 options["dt_bias"] -= 5
             options |= dict.fromkeys(
                 ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"),
@@ -95,4 +97,4 @@ class DeltaCase(DifferentiableCase):
         if self.state_v_first:
             options["state_v_first"] = True
         q, k, v = (x.to(dtype) for x in (q, k, v))
-        return {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": state, **options}
+        return {"q": q, "k": k, "v": v, "g": g, "beta": beta, **options}

@@ -32,4 +32,6 @@ class Noise:
 
 
 def describe_lengths(lengths: tuple[int, ...]) -> str:
+    if 0 < 2 * len(real := tuple(filter(None, lengths))) < len(lengths):
+        return f"{describe_lengths(real)} padded to {len(lengths)}"
     return f"{len(lengths)} mixed" if len(set(lengths)) > 1 else f"{len(lengths)}x{lengths[0]}"

@@ -85,10 +85,8 @@ class PoolCase:
         states = [wide.pop(name) for name in MIXER_STATES]
         offsets, trees = wide.pop("cu_seqlens", None), wide.pop("parents", None)
         wide.pop("accepted_token", None)
-        (rows, length, *head), tokens = (
-            wide["z"].shape,
-            {n: wide.pop(n).flatten(0, 1) for n in TOKENWISE},
-        )
+        rows, length, *head = wide["z"].shape
+        tokens = {n: wide.pop(n).flatten(0, 1) for n in TOKENWISE}
         y = torch.zeros(rows * length, *head, dtype=torch.float64)
         bounds = [n * length for n in range(rows + 1)] if offsets is None else offsets.tolist()
         for _ in range(self.calls):
@@ -140,10 +138,8 @@ def exact_draft(
     """One sequence by the fp64 token loop: y, and the pair of states after each token."""
     y, after = torch.zeros_like(tokens["z"][0]), list[Any]()
     for t, parent in zip(range(len(y)), parents, strict=False):
-        token, start = (
-            {n: x[:, t, None] for n, x in tokens.items()},
-            after[parent] if parent >= 0 else state,
-        )
+        token = {n: x[:, t, None] for n, x in tokens.items()}
+        start = after[parent] if parent >= 0 else state
         y[t], end = gated_delta_mixer(
             **token, **layer, initial_state=start, output_final_state=True
         )

@@ -68,6 +68,8 @@ _CHUNKED = Record(
         DeltaCase((4096,) * 8, 16, 64),
         DeltaCase((8192,), 16, 16),
         DeltaCase((4096,) * 8, fused=True),
+        DeltaCase((63,) * 512),
+        *(DeltaCase((512,) * 8 + (0,) * empty, states=False) for empty in (0, 2040)),
     ],
     on_cpu=[DeltaCase((2048,), 16, 16, dtype="fp32"), _SMALL_MIXED],
     largest=[

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.conv.problem import Problem
-from fastweight.runtime.groups import without_spare_tokens
+from fastweight.runtime.groups import sequence_offsets, without_spare_tokens
 
 
 class Stream:
@@ -13,7 +13,7 @@ class Stream:
     def __init__(self, p: Problem) -> None:
         assert p.cu_seqlens is not None
         tokens, number, reach, device = p.x.shape[1], p.sequences, p.reach, p.x.device
-        self._offsets = offsets = p.cu_seqlens.long().clamp(0, tokens).cummax(0).values
+        self._offsets = offsets = sequence_offsets(p.x, p.cu_seqlens)
         every = torch.arange(tokens, device=device)
         states_before = torch.searchsorted(offsets[:-1], every, right=True)
         self._rows, self._length = every + states_before * reach, tokens + number * reach

@@ -38,11 +38,8 @@ class Storage(NamedTuple):
 
     def empty_pair(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The mixer's states, key-first."""
-        (_, heads, value_dim, key_dim), (_, _, reach, channels) = (
-            self.states.shape,
-            self.windows.shape,
-        )
-        count = slots.shape[0]
+        _, heads, value_dim, key_dim = self.states.shape
+        count, (_, _, reach, channels) = slots.shape[0], self.windows.shape
         conv_states = self.windows.new_empty((count, channels, reach))
         return conv_states, self.keys.new_empty((count, heads, key_dim, value_dim))
 

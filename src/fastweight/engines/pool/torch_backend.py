@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastweight.engines.mixer.operator import MIXER
 from fastweight.engines.mixer.problem import Problem
@@ -14,6 +15,7 @@ from fastweight.engines.pool import torch_steps
 from fastweight.engines.pool.request import Request, unpacked
 from fastweight.engines.pool.storage import Storage
 from fastweight.engines.pool.torch_slots import commit, or_spare, read, write
+from fastweight.runtime.groups import sequence_offsets
 from fastweight.runtime.rows import write_rows
 
 __all__ = ["commit", "read", "serve", "write"]
@@ -21,10 +23,7 @@ __all__ = ["commit", "read", "serve", "write"]
 
 def _spans(p: Problem) -> tuple[Tensor, Tensor]:
     """Each sequence's first token among those of all rows, and its length."""
-    (rows, tokens, _), device = p.qkv.shape, p.qkv.device
-    offsets = torch.arange(rows + 1, device=device) * tokens
-    if p.cu_seqlens is not None:
-        offsets = p.cu_seqlens.long().clamp(0, tokens).cummax(0).values
+    offsets = sequence_offsets(p.qkv, p.cu_seqlens)
     return offsets[:-1], offsets.diff()
 
 
@@ -52,27 +51,21 @@ def _mix(p: Problem, pool: Storage, slots: Tensor) -> Tensor:
 @torch.inference_mode()
 def prefill(p: Problem, pool: Storage, r: Request) -> None:
     """The sequences of more than one token. All other outputs become zeros."""
-    (starts, lengths), tokens = (
-        _spans(p),
-        torch.arange(r.out.shape[:2].numel(), device=r.out.device),
-    )
+    starts, lengths = _spans(p)
+    tokens = torch.arange(r.out.shape[:2].numel(), device=r.out.device)
     slots = or_spare(pool, r.slots, lengths > 1)
     served = slots < pool.spare_slot
     owners = torch.searchsorted(starts + lengths, tokens, right=True)
-    wanted = torch.nn.functional.pad(served, (0, 1))[owners]
+    wanted = pad(served, (0, 1))[owners]
     if not slots.is_cpu or (served.all() and len(slots)):
         y = _mix(p, pool, slots)
         torch.where(wanted.view(*y.shape[:2], 1, 1), y, y.new_zeros(()), out=r.out)
         return
     r.out.zero_()
     if served.any():
-        tokens, offsets = (
-            tokens[None, wanted],
-            torch.nn.functional.pad(lengths[served].cumsum(0), (1, 0)),
-        )
-        _scatter(
-            r.out, tokens, tokens >= 0, _mix(_gathered(p, tokens, offsets), pool, slots[served])
-        )
+        tokens, offsets = tokens[None, wanted], pad(lengths[served].cumsum(0), (1, 0))
+        y = _mix(_gathered(p, tokens, offsets), pool, slots[served])
+        _scatter(r.out, tokens, tokens >= 0, y)
 
 
 def _step(p: Problem, pool: Storage, r: Request, width: int) -> None:
@@ -83,16 +76,15 @@ def _step(p: Problem, pool: Storage, r: Request, width: int) -> None:
     if r.draft:
         parents = (token - 1).expand(len(slots), width)
     if r.parents is not None:
-        parents = torch.nn.functional.pad(r.parents.long(), (0, width - r.parents.shape[1]))
+        parents = pad(r.parents.long(), (0, width - r.parents.shape[1]))
         parents = parents.where((parents >= 0) & (parents < token), -1)
     members = torch.arange(len(slots), device=slots.device)
     members = members[slots < pool.spare_slot] if slots.is_cpu else members
     # PyTorch's results depend on the shapes of a call, so invariance takes each sequence alone.
     for own in members.split(1 if p.batch_invariant else len(members)) if len(members) else ():
         wanted = (token < lengths[own, None]) & (slots[own, None] < pool.spare_slot)
-        tokens = (
-            starts[own, None].add(token).minimum((starts + lengths)[own, None] - 1).clamp(min=0)
-        )
+        last = (starts + lengths)[own, None] - 1
+        tokens = (starts[own, None] + token).minimum(last).clamp(min=0)
         tree = None if parents is None else parents[own]
         y = torch_steps.step(_gathered(p, tokens), pool, slots[own], tree, lengths[own])
         _scatter(r.out, tokens, wanted, y)

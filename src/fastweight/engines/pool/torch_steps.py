@@ -96,10 +96,8 @@ def _mix_token(pool: Storage, slots: Tensor, operands: list[Tensor]) -> tuple[Te
 def _operands(p: Problem, convolved: Tensor) -> list[Tensor]:
     """Unit queries and keys `[N, Hv, 2, T, K]`. Then v, log gates and beta `[N, Hv, T, any]`."""
     rule = p.rule(convolved)
-    activations, readers = (
-        Activations(rule),
-        torch.stack([rule.q, rule.k], 1).permute(0, 3, 1, 2, 4),
-    )
+    activations = Activations(rule)
+    readers = torch.stack([rule.q, rule.k], 1).permute(0, 3, 1, 2, 4)
     readers = readers * norm_factor(readers)
     readers[:, :, 0] *= rule.query_scale
     rows = rule.v, activations.gate, activations.beta

@@ -100,9 +100,7 @@ def serve(plan: Plan, p: Problem, *fields: Any) -> None:
 
 
 def commit(plan: Plan, pool: Storage, slots: Tensor, accepted: Tensor) -> None:
-    c, tables = (
-        _config(pool),
-        {"parents": indices_of(pool.draft_parents), "accepted": indices_of(accepted)},
-    )
+    c = _config(pool)
+    tables = {"parents": indices_of(pool.draft_parents), "accepted": indices_of(accepted)}
     grid = slots.shape[0] * c.value_heads * bool(pool.max_draft), 1
     plan.launch(commit_drafts, variant_of(c, 1), grid, _of_slots(pool, slots), tables)

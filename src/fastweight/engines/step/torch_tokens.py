@@ -8,6 +8,7 @@ from torch import Tensor
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.delta.torch_activations import Activations, norm_factor
 from fastweight.runtime.decay import Decay
+from fastweight.runtime.groups import sequence_offsets
 
 
 def read_state(state: Tensor, x: Tensor) -> Tensor:
@@ -53,9 +54,7 @@ class Tokens:
 
         v = self.v
         index = torch.arange(batch * length, device=v.device)
-        offsets = torch.arange(batch + 1, device=v.device) * length
-        if p.cu_seqlens is not None:
-            offsets = p.cu_seqlens.long().clamp(0, length).cummax(0).values
+        offsets = sequence_offsets(p.v, p.cu_seqlens)
         self.starts, self.lengths = offsets[:-1], offsets.diff()
         owners = torch.searchsorted(offsets, index, right=True) - 1
         self.covered = (owners >= 0) & (owners < p.sequences)

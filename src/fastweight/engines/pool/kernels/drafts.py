@@ -138,10 +138,8 @@ def draft_mixer(
 
     writers, earlier = pending_keys(pool, place, 0, pending, 16, C)
     query, key = query * tl.exp(total), key * tl.exp(total)
-    query_scores, key_scores = (
-        _product(query, writers.T, None, C),
-        _product(key, writers.T, None, C),
-    )
+    query_scores = _product(query, writers.T, None, C)
+    key_scores = _product(key, writers.T, None, C)
     query, key = query * tl.exp(earlier), key * tl.exp(earlier)
     states = state_window(pool, place, C)
     old = step_window(pool.updates, place, pending, C.value_dim, 16, C.value_block, C)
@@ -186,10 +184,8 @@ def commit_drafts(
     place = find_place(slots, slot_count, C)
     if not place.is_real:
         return
-    last, drafted = (
-        load_index(accepted, place.sequence, 0),
-        tl.load(mark(pool, place, DRAFTED_MARK)),
-    )
+    last = load_index(accepted, place.sequence, 0)
+    drafted = tl.load(mark(pool, place, DRAFTED_MARK))
     pending, side = tl.load(mark(pool, place, PENDING_MARK)), tl.load(mark(pool, place, SIDE_MARK))
     tl.debug_barrier()
     tl.store(mark(pool, place, DRAFTED_MARK), 0)
