@@ -8,6 +8,7 @@ import torch
 from support.helpers import python
 
 from fastweight.runtime import unstable
+from fastweight.testing.records import RECORDS
 
 
 @pytest.mark.slow
@@ -58,4 +59,4 @@ assert check([record.case.but(lengths=(3, 2)) for record in RECORDS.values()], t
 x = torch.ones(4)
 assert unstable.share_memory(x, x[2:]) and not unstable.share_memory(x, x + 1)
 """
-    assert "All 16 agree" in python("-c", script).stdout
+    assert f"All {len(RECORDS)} agree" in python("-c", script).stdout

@@ -24,6 +24,7 @@ EXPECTED = {
     "pool": {"decode_mixer", "draft_mixer", "commit_drafts"},
 }
 UNPROVEN = "kda", "layer", "pool"  # no user's call gets their kernels
+AS_SM_80 = "sm_89", "sm_120"  # they have its mma instructions, and less shared memory
 DELTA = {"operator": "chunk_gated_delta_rule"}
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("family", EXPECTED)
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
-    """The first case goes to machine code. So do the others where they have wgmmas."""
+    """The first case goes to machine code. So do the others where a user gets their wgmmas."""
     if family in UNPROVEN and target != "sm_90" and not request.config.getoption("compile_all"):
         pytest.skip("needs --compile-all")
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
@@ -49,10 +50,9 @@ def test_kernels_fit(request, target, family):
         {"operator": name} | x for name, record in records for x in record.largest
     ]
     if not request.config.getoption("compile_all"):
-        others = [
-            case | {"sizes_only": target != "sm_90" or case.get("dtype") == "fp32"}
-            for case in others
-        ]
+        has_wgmmas = target == "sm_90" and family not in UNPROVEN
+        first["sizes_only"] = target in AS_SM_80
+        others = [x | {"sizes_only": not has_wgmmas or x.get("dtype") == "fp32"} for x in others]
     report = compile_offline(target, [first, *others])
     assert {entry["kernel"] for entry in report} >= EXPECTED[family]
     assert len({entry["case"] for entry in report}) == len(cases)
@@ -95,8 +95,9 @@ def test_no_recompile_for_a_new_length_or_batch(layer):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_serving_kernels_fit_and_compile_once(target):
+def test_serving_kernels_fit_and_compile_once(request, target):
     layer = {"operator": "commit_gated_delta_rule", "fused": True, "packed": False}
+    layer["sizes_only"] = target in AS_SM_80 and not request.config.getoption("compile_all")
     batches = [[4] * 2, [1], [16] * 16, [17] * 3, [64], [1] * 200]
     report = compile_offline(target, [layer | {"lengths": lengths} for lengths in batches])
     expected = {"walk_tokens"} | ({"verify_tree"} if TARGETS[target].vendor == "cuda" else set())

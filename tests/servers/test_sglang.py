@@ -1,18 +1,23 @@
 """The plug-in and the adapters, inside SGLang's own back ends."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
+import triton.language as tl
 from servers.histories import DIM
 from servers.sglang_worker import CHUNK, HEADS, MODELS, Request, Worker
+from sglang.kernels.ops.attention.fla import fused_recurrent, layernorm_gated
 from sglang.srt.layers.attention.linear.kernels import gdn_triton, kda_triton
 from sglang.srt.runtime_context import get_context, get_exec
-from support.helpers import DEVICE
+from support.helpers import DEVICE, ON_GPU
 
+from fastweight.bench import measure
 from fastweight.compat import sglang as adapters
 from fastweight.plugins.sglang_kernels import FastweightGDNKernel, FastweightKDAKernel
 from fastweight.runtime import backends, compile
+from fastweight.testing.records import RECORDS
 
 pytestmark = pytest.mark.slow
 each_model = pytest.mark.parametrize("model", MODELS)
@@ -133,3 +138,12 @@ def test_the_adapters_take_the_servers_own_calls(monkeypatch, parents):
         worker = Worker("gdn", parents and len(parents), parents is TREE)
     assert type(worker.backend.kernel_dispatcher.extend_kernel) is gdn_triton.TritonGDNKernel
     speculate(worker, parents) if parents else prefill_and_decode(worker)
+
+
+def test_bench_decodes_the_same_mixer_with_the_servers_kernels(monkeypatch):
+    if not ON_GPU:  # `exp` is bound before the interpreter replaces it
+        monkeypatch.setattr(layernorm_gated, "device_context", contextlib.nullcontext)
+        monkeypatch.setattr(layernorm_gated, "_get_sm_count", lambda device: 132)
+        monkeypatch.setattr(fused_recurrent, "exp", lambda x: tl.exp(x))
+    case = RECORDS["serve_gated_delta_mixer"].on_gpu[0].but(key_heads=1, value_heads=2)
+    assert 0 < measure.errors_of(measure.Job("sglang", case, False), DEVICE)["o"] < 1.2e-2

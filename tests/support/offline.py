@@ -57,10 +57,8 @@ def races_with_prefetch(compiled):
 
 
 def _prefill(a):
-    tokens, gate = (
-        tuple(a[name] for name in ("q", "k", "v", "g", "beta")),
-        (a["A_log"], a["dt_bias"], None, False),
-    )
+    tokens = tuple(a[name] for name in ("q", "k", "v", "g", "beta"))
+    gate = a["A_log"], a["dt_bias"], None, False
     pool, slots = a["initial_state"], a["cu_seqlens"][1:].int()
     kept = {"continues": slots > 0, "checkpoints": pool.clone(), "checkpoint_tokens": slots}
     rules.prefill(tokens, gate, a["v"].clone(), pool, slots, a["cu_seqlens"], **kept)

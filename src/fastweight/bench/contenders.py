@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, cat
 
-from fastweight.bench import layer_peers
+from fastweight.bench import layer_peers, pool_peers
+from fastweight.bench.pool_peers import Pooled, SlotCall
 from fastweight.testing.accuracy import Operator, Results
 from fastweight.testing.inputs import Arguments
 from fastweight.testing.layer import LayerCase
 from fastweight.testing.serving import DECODE, SNAPSHOTS, TASKS, VERIFY, serve
 
-SlotCall = Callable[[Tensor], Tensor]
 Server = Callable[[str, Arguments], SlotCall]
 
 
@@ -95,6 +95,7 @@ class Contender(NamedTuple):
     forms: tuple[str, ...] = ("chunk_gated_delta_rule",)  # or else these, with plain gates
     server: Server | None = None
     tasks: tuple[str, ...] = ()  # those that its server does
+    pooled: Pooled | None = None  # its whole mixer, from a pool
     restore: Callable[[Results], Results] = dict  # undoes `convert` on the gradients
 
 
@@ -227,6 +228,7 @@ CONTENDERS = {
         has_all=True,
         server=_serve_ours,
         tasks=TASKS,
+        pooled=pool_peers.OF_OURS,
     ),
     "fla": Contender("fla", "fla-core", _fla, has_all=True),
     "flashqla": Contender("flash_qla", "flash-qla", _flashqla),
@@ -238,6 +240,7 @@ CONTENDERS = {
         has_backward=False,
         server=_serve_flashinfer,
         tasks=(DECODE, SNAPSHOTS, VERIFY),
+        pooled=pool_peers.OF_FLASHINFER,
     ),
     "cudnn": Contender(
         "cudnn",
@@ -247,7 +250,14 @@ CONTENDERS = {
         forms=("chunk_kda",),
         restore=_batched,
     ),
-    "sglang": Contender("sglang", "sglang", None, server=_serve_sglang, tasks=(DECODE, SNAPSHOTS)),
+    "sglang": Contender(
+        "sglang",
+        "sglang",
+        None,
+        server=_serve_sglang,
+        tasks=(DECODE, SNAPSHOTS),
+        pooled=pool_peers.OF_SGLANG,
+    ),
     "transformers": Contender(
         "transformers",
         "transformers",

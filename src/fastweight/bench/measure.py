@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastweight import use_backend
 from fastweight.bench import timing
-from fastweight.bench.contenders import CONTENDERS, OURS, SlotCall
+from fastweight.bench.contenders import CONTENDERS, OURS
+from fastweight.bench.pool_peers import Cycle, SlotCall
 from fastweight.runtime.plan import forget_plans
 from fastweight.testing import accuracy
 from fastweight.testing.accuracy import Results, differentiable, evaluate, random_cotangents
@@ -17,7 +18,7 @@ from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
 from fastweight.testing.inputs import Arguments
 from fastweight.testing.layer import LayerCase
-from fastweight.testing.pool import PoolCase, serve_from
+from fastweight.testing.pool import PoolCase
 from fastweight.testing.records import Case
 from fastweight.testing.serving import ServingCase, exact_results, results_of, walk_pool
 
@@ -96,14 +97,29 @@ def _layer_errors(job: Job, case: LayerCase, device: torch.device) -> dict[str, 
     return accuracy.relative_errors(evaluate(operator, arguments, cotangents), exact)
 
 
-def _measure_pool(case: PoolCase, device: torch.device, errors: dict[str, float]) -> Measurement:
+def _cycle(name: str, case: PoolCase, arguments: Arguments, slots: int) -> Cycle:
+    pooled = CONTENDERS[name].pooled
+    assert pooled is not None
+    return pooled.cycle(case, arguments, slots)
+
+
+def _pool_errors(name: str, case: PoolCase, device: torch.device) -> dict[str, float]:
+    """Of the first sequence's y. Ours is taken after a write of the state."""
+    one = case.but(lengths=case.layer.lengths[:1], calls=case.cycle + 1 if name == OURS else 1)
+    cycle = _cycle(name, one, arguments := one.arguments(device), 2)
+    results = [cycle.calls[0](arguments["slots"]) for _ in range(one.calls)]
+    return accuracy.relative_errors({"o": cycle.finish(results[-1])}, one.exact(arguments))
+
+
+def _measure_pool(
+    name: str, case: PoolCase, device: torch.device, errors: dict[str, float]
+) -> Measurement:
     """Over whole cycles of writes."""
-    arguments, number = case.arguments(device), len(case.layer.lengths)
+    number = len(case.layer.lengths)
     slots = min(_MOST_CALLS * number, 512) if device.type == "cuda" else 32
-    pool, walk = case.new_pool(arguments, slots), walk_pool(slots, number, device)
-    calls = [
-        functools.partial(serve_from, pool, arguments | {"slots": x}) for x in walk
-    ] * case.cycle
+    cycle = _cycle(name, case, case.arguments(device), slots)
+    walk = walk_pool(slots, number, device)
+    calls = [functools.partial(call, own) for call in cycle.calls for own in walk]
     wall = timing.wall_ms(lambda: [call() for call in calls], device) / len(calls)
     peak = timing.peak_mib(calls[0], device)
     if device.type != "cuda":
@@ -119,8 +135,7 @@ def errors_of(job: Job, device: torch.device) -> dict[str, float]:
         evaluate(*_operator(job, device))
         return _layer_errors(job, case, device)
     if isinstance(case, PoolCase):
-        one = case.but(lengths=case.layer.lengths[:1], calls=case.cycle + 1)
-        return accuracy.relative_errors(one.run(given := one.arguments(device)), one.exact(given))
+        return _pool_errors(job.contender, case, device)
     if not isinstance(case, ServingCase):
         operator, arguments, cotangents = _operator(job, device)
         results = CONTENDERS[job.contender].restore(evaluate(operator, arguments, cotangents))
@@ -146,7 +161,7 @@ def _host_times(job: Job, operator: Any, arguments: Arguments) -> list[float]:
 def measure(job: Job, device: torch.device) -> Measurement:
     errors, calls = errors_of(job, device), list[timing.Call]()
     if isinstance(job.case, PoolCase):
-        return _measure_pool(job.case, device, errors)
+        return _measure_pool(job.contender, job.case, device, errors)
     if isinstance(job.case, ServingCase):
         serve = _serving(job.contender, job.case, device)[0]
         calls += [functools.partial(serve, slots) for slots in job.case.walk(device)[:_MOST_CALLS]]

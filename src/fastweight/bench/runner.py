@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from fastweight.bench.contenders import CONTENDERS, LOOP, OURS
+from fastweight.bench.contenders import CONTENDERS, LOOP
 from fastweight.bench.measure import Job, Measurement, errors_of, measure
 from fastweight.testing.delta import DeltaCase
 from fastweight.testing.diagonal import DiagonalCase
@@ -39,7 +39,7 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
     if contender.needs_gpu and device.type != "cuda":
         return "needs a GPU"
     if isinstance(job.case, PoolCase):
-        return None if job.contender == OURS else "timed on the rule alone, in the serving rows"
+        return contender.pooled.obstacle(job.case) if contender.pooled else "not timed on a pool"
     if isinstance(case := job.case, ServingCase):
         if case.task not in contender.tasks:
             return "has no such serving task"

@@ -27,6 +27,7 @@ class PoolCase:
     calls: int = 1
     pool_dtype: str = ""  # fp32 at least, by default
     lower_bound: float | None = None
+    published: bool = False  # as those models have it: no bias, and a sigmoid in KDA's norm
     function = "serve_gated_delta_mixer"
     model = "gdn"
 
@@ -50,6 +51,9 @@ class PoolCase:
         arguments, lengths = self.layer.arguments(device, seed), self.layer.lengths
         del arguments["output_final_state"], arguments["state_v_first"]
         arguments["slots"] = torch.arange(len(lengths), 0, -1, dtype=torch.int32, device=device)
+        if self.published:
+            del arguments["conv_bias"]
+            arguments["activation"] = "sigmoid" if self.layer.channel_gate else "silu"
         if self.draft:
             parents = (torch.arange(max(*lengths, 1), dtype=torch.int32, device=device) - 1) // 2
             arguments |= {"draft": True, "parents": parents.repeat(len(lengths), 1)}
@@ -64,7 +68,7 @@ class PoolCase:
             conv_width=reach + 1,
             channel_gate=self.layer.channel_gate,
             max_draft=max(16, arguments["parents"].shape[1]) if "parents" in arguments else 0,
-            dtype=DTYPES[self.pool_dtype] if self.pool_dtype else first.dtype,
+            dtype=DTYPES.get(self.pool_dtype, first.dtype),
             conv_dtype=arguments[MIXER_STATES[0]].dtype,
             device=first.device,
         )
@@ -101,17 +105,20 @@ class PoolCase:
         return {"o": y.view(rows, length, *head), **dict(zip(MIXER_FINALS, states, strict=True))}
 
     @property
+    def accepted(self) -> int:
+        """The tokens by which a call advances a slot."""
+        tokens = max(self.layer.lengths)
+        return tokens.bit_length() if self.draft else tokens
+
+    @property
     def cycle(self) -> int:
         """The calls on a slot from one write of its state to the next."""
-        tokens = max(self.layer.lengths)
-        return -(-DEFERRED // (tokens.bit_length() if self.draft else tokens))
+        return -(-DEFERRED // self.accepted)
 
     def compulsory_bytes(self, arguments: Arguments, backward: bool) -> int:
         """One read of each state and its share of a write, with the tokens and y."""
         first = arguments[MIXER_STATES[1]]
-        size = (
-            first.numel() * (DTYPES[self.pool_dtype] if self.pool_dtype else first.dtype).itemsize
-        )
+        size = first.numel() * DTYPES.get(self.pool_dtype, first.dtype).itemsize
         return size + size // self.cycle + sum(arguments[name].nbytes for name in (*TOKENWISE, "z"))
 
 

@@ -121,7 +121,7 @@ def _layer(function: str, **fields: Any) -> Record:
 
 _ODD: Changes = {"key_dim": 100, "value_dim": 48, "value_heads": 3, "width": 3, "dtype": "fp16"}
 _PLAIN: Changes = {"lengths": (300, 300), "packed": False, "states": False}
-_POOLED = PoolCase(LayerCase(MIXER, (1,), packed=False))
+_POOLED = PoolCase(LayerCase(MIXER, (1,), packed=False), published=True)
 _CYCLE: Changes = {"lengths": (1, 1), "packed": False, "calls": 10}  # which folds
 _POOL_DRAFTS: Changes = {"lengths": (7, 0, 12), "draft": True, "calls": 4}
 _RWKV6 = DiagonalCase("rwkv6", (4096,) * 8, 32, 64, 64)
