@@ -29,7 +29,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-all",
         action="store_true",
-        help="without a GPU, skip no test of the Hopper kernels",
+        help="without a GPU, skip no test of the Hopper or the unproven kernels",
     )
     parser.addoption(
         "--compile-all",

@@ -1,5 +1,7 @@
 """Promises that take tens of thousands of tokens. The back ends share one run of the token loop."""
 
+from itertools import product
+
 import pytest
 import torch
 from support import diagonal
@@ -16,15 +18,27 @@ from fastweight import reference, use_backend
 from fastweight.testing.accuracy import evaluate_exactly, random_cotangents
 
 
-def assert_accurate_in_both_precisions(arguments):
+def exact_together(calls):
+    """The exact results of calls of one sequence each, as the rows of one run of the token loop."""
+    gates = torch.broadcast_tensors(*(x["g"].view(*x["beta"].shape, -1) for x in calls))
+    names = "q", "k", "v", "beta", "initial_state"
+    batch = {name: torch.cat([x[name] for x in calls]) for name in names}
+    batch |= {"g": torch.cat(gates), "output_final_state": True}
+    cotangents = {n: torch.cat([x] * len(calls)) for n, x in random_cotangents(calls[0]).items()}
+    exact = exact_in_pieces(batch, cotangents, reference.gated_delta_rule)
+    for n, call in enumerate(calls):
+        own = {name: x[n, None] for name, x in exact.items()}
+        yield own if call["g"].ndim == 4 else own | {"dg": own["dg"].sum(3)}
+
+
+def assert_accurate_in_both_precisions(*calls):
     """q, k and v are bf16, so their fp32 copies have the same exact results."""
-    cotangents = random_cotangents(arguments)
-    exact = exact_in_pieces(arguments, cotangents, reference.gated_delta_rule)
-    for backend in FAST_BACKENDS:
-        for dtype in torch.bfloat16, torch.float32:
+    for arguments, exact in zip(calls, exact_together(calls), strict=True):
+        for backend, dtype in product(FAST_BACKENDS, (torch.bfloat16, torch.float32)):
             with use_backend(backend):
                 cast = {name: arguments[name].to(dtype) for name in "qkv"}
-                assert_within_bounds(run(arguments | cast, cotangents=cotangents), exact, dtype)
+                results = run(arguments | cast, cotangents=random_cotangents(arguments))
+            assert_within_bounds(results, exact, dtype)
 
 
 @pytest.mark.parametrize("model", ["gated_delta_rule", "rwkv6", "gsa"])
@@ -35,17 +49,16 @@ def test_the_loop_in_pieces_equals_the_whole(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kda", [False, True])
-def test_65537_tokens(kda):
-    assert_accurate_in_both_precisions(make([65537], dims=(32, 32), channel_gate=kda))
+def test_65537_tokens():
+    calls = [make([65537], dims=(32, 32), channel_gate=kda) for kda in (False, True)]
+    assert_accurate_in_both_precisions(*calls)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("beta", [1.0, 1e-3])
-def test_no_decay_for_32k_tokens(beta):
+def test_no_decay_for_32k_tokens():
     arguments = make([32768], dims=(32, 32))
-    arguments |= {"g": arguments["g"] * 0, "beta": arguments["beta"] * beta}
-    assert_accurate_in_both_precisions(arguments)
+    arguments["g"] *= 0
+    assert_accurate_in_both_precisions(arguments, arguments | {"beta": arguments["beta"] * 1e-3})
 
 
 @pytest.mark.gpu

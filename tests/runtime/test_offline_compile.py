@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.backends import UNPROVEN
 from support.helpers import python
 
 from fastweight.runtime.device import TARGETS
@@ -23,7 +24,6 @@ EXPECTED = {
     "layer": LAYER_KERNELS,
     "pool": {"decode_mixer", "draft_mixer", "commit_drafts"},
 }
-UNPROVEN = "kda", "layer", "pool"  # no user's call gets their kernels
 AS_SM_80 = "sm_89", "sm_120"  # they have its mma instructions, and less shared memory
 DELTA = {"operator": "chunk_gated_delta_rule"}
 pytestmark = pytest.mark.slow
@@ -85,7 +85,10 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
     ],
     ids=str,
 )
-def test_no_recompile_for_a_new_length_or_batch(layer):
+def test_no_recompile_for_a_new_length_or_batch(request, layer):
+    is_unproven = RECORDS[(DELTA | layer)["operator"]].family in UNPROVEN
+    if is_unproven and not request.config.getoption("compile_all"):
+        pytest.skip("needs --compile-all")
     lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
     cases = [
         DELTA | layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)
