@@ -91,6 +91,6 @@ def write_plot(rows: list[Row], title: str, path: Path) -> None:
         panel.set_xscale("log", base=2)
     panels[0].set(ylabel="speed-up over the best peer (more is better)", ylim=(0, None))
     handles = panels[0].get_legend_handles_labels()
-    figure.legend(*handles, title="key/value heads", loc="outside lower center", ncols=len(_HEADS))
+    figure.legend(*handles, title="key/value heads", loc="outside lower center", ncols=3)
     figure.suptitle(title)
     figure.savefig(path)
