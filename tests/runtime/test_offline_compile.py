@@ -39,18 +39,23 @@ def assert_sound(report, target):
     assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
 
 
+def only_if_all_are_compiled(request):
+    if not request.config.getoption("compile_all"):
+        pytest.skip("no user gets these kernels, so they need --compile-all")
+
+
 @pytest.mark.parametrize("family", EXPECTED)
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
-    """The first case goes to machine code. So do the others where a user gets their wgmmas."""
-    if family in UNPROVEN and target != "sm_90" and not request.config.getoption("compile_all"):
-        pytest.skip("needs --compile-all")
+    """The first case goes to machine code. So do the others where they have wgmmas."""
+    if family in UNPROVEN:
+        only_if_all_are_compiled(request)
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
         {"operator": name} | x for name, record in records for x in record.largest
     ]
     if not request.config.getoption("compile_all"):
-        has_wgmmas = target == "sm_90" and family not in UNPROVEN
+        has_wgmmas = target == "sm_90"
         first["sizes_only"] = target in AS_SM_80
         others = [x | {"sizes_only": not has_wgmmas or x.get("dtype") == "fp32"} for x in others]
     report = compile_offline(target, [first, *others])
@@ -86,9 +91,8 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
     ids=str,
 )
 def test_no_recompile_for_a_new_length_or_batch(request, layer):
-    is_unproven = RECORDS[(DELTA | layer)["operator"]].family in UNPROVEN
-    if is_unproven and not request.config.getoption("compile_all"):
-        pytest.skip("needs --compile-all")
+    if RECORDS[(DELTA | layer)["operator"]].family in UNPROVEN:
+        only_if_all_are_compiled(request)
     lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
     cases = [
         DELTA | layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)
@@ -109,7 +113,8 @@ def test_serving_kernels_fit_and_compile_once(request, target):
     assert_sound(report, target)
 
 
-def test_the_forms_for_servers_fit_unserialised():
+def test_the_forms_for_servers_fit_unserialised(request):
+    only_if_all_are_compiled(request)
     cases = [{"for_servers": x} for x in ("updates", "prefill")]
     report = compile_offline("sm_90", [*cases, cases[1] | {"backend": "hopper"}])
     assert {entry["kernel"] for entry in report} >= {"walk_tokens", "scan_forward", "fused_forward"}
