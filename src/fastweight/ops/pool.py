@@ -42,17 +42,14 @@ def _read(pool: "StatePool", slots: Tensor) -> tuple[Tensor, Tensor]:
 @planned
 def _write(pool: "StatePool", slots: Tensor, conv_states: Any, states: Any) -> None:
     storage = Storage(*pool._tensors)
-    count, given = checked_slots(slots, storage).shape[0], {}
-    _, heads, value_dim, key_dim = storage.states.shape
-    _, _, reach, channels = storage.windows.shape
+    conv_shape, shape = storage.pair_shapes(checked_slots(slots, storage).shape[0])
+    given = {}
     if conv_states is not None:
         given["state[0]"] = conv_states
-        shape = count, channels, reach
-        check_tensor("state[0]", conv_states, "N, D, W-1", shape, device=slots.device)
+        check_tensor("state[0]", conv_states, "N, D, W-1", conv_shape, device=slots.device)
     if states is not None:
         given["state[1]"] = states
-        sizes = count, heads, key_dim, value_dim
-        check_tensor("state[1]", states, "N, Hv, K, V", sizes, device=slots.device)
+        check_tensor("state[1]", states, "N, Hv, K, V", shape, device=slots.device)
     refuse_gradients_of(given)
     WRITE(storage, slots, conv_states, states, "torch")
 

@@ -17,16 +17,16 @@ from fastweight.runtime.rows import first_rows
 
 def _check_layer(p: Problem, pool: Storage) -> None:
     """That the pool was made for it."""
-    (_, heads, value_dim, key_dim), (_, _, reach, channels) = pool.states.shape, pool.windows.shape
+    (_, heads, value_dim, key_dim), reach = pool.states.shape, pool.windows.shape[2]
     if pool.states.device != p.qkv.device:
         raise fail("pool", f"device {p.qkv.device}", pool.states.device)
     sizes = {
         "value_heads": (p.z.shape[2], heads),
         "key_dim": (p.key_dim, key_dim),
         "value_dim": (p.z.shape[3], value_dim),
-        "key_heads": (p.key_heads, (channels - heads * value_dim) // (2 * key_dim)),
+        "key_heads": (p.key_heads, pool.key_heads),
         "conv_width": (p.conv_weight.shape[1], reach + 1),
-        "channel_gate": (p.a.ndim == 4 and key_dim > 1, pool.log_gates.shape[3] > 1),
+        "channel_gate": (p.a.ndim == 4 and key_dim > 1, pool.channel_gate),
     }
     for name, (given, held) in sizes.items():
         if given != held:

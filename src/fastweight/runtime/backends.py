@@ -110,9 +110,8 @@ class Engine(NamedTuple):
     check_values: Callable[..., None] = check_packed  # it takes what a job does, and runs first
     check_gates: Callable[..., None] = check_gates  # the same, with `FASTWEIGHT_CHECK=1`
     proven: bool = True  # its kernels have passed on a GPU. Until then no user's call gets them
-    compose: Callable[..., Any] | None = (
-        None  # plans a job from other operators, in place of `torch`
-    )
+    # It plans a job from other operators, in place of `torch`.
+    compose: Callable[..., Any] | None = None
 
     @property
     def has_kernels(self) -> bool:

@@ -36,12 +36,24 @@ class Storage(NamedTuple):
     def max_draft(self) -> int:
         return self.draft_parents.shape[1]
 
-    def empty_pair(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The mixer's states, key-first."""
+    @property
+    def key_heads(self) -> int:
         _, heads, value_dim, key_dim = self.states.shape
-        count, (_, _, reach, channels) = slots.shape[0], self.windows.shape
-        conv_states = self.windows.new_empty((count, channels, reach))
-        return conv_states, self.keys.new_empty((count, heads, key_dim, value_dim))
+        return (self.windows.shape[3] - heads * value_dim) // (2 * key_dim)
+
+    @property
+    def channel_gate(self) -> bool:
+        return self.log_gates.shape[3] > 1
+
+    def pair_shapes(self, count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the mixer's states for that many slots, key-first."""
+        _, heads, value_dim, key_dim = self.states.shape
+        _, _, reach, channels = self.windows.shape
+        return (count, channels, reach), (count, heads, key_dim, value_dim)
+
+    def empty_pair(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        conv_shape, shape = self.pair_shapes(slots.shape[0])
+        return self.windows.new_empty(conv_shape), self.keys.new_empty(shape)
 
 
 def new_storage(

@@ -41,7 +41,7 @@ def _config(pool: Storage) -> Config:
         raise Declined("pool: on the {} back end, expected no float64, got it")
     return Config(
         value_heads=heads,
-        group=heads * 2 * key_dim // (channels - heads * value_dim),
+        group=heads // pool.key_heads,
         key_dim=key_dim,
         value_dim=value_dim,
         key_block=tile_width(key_dim),
@@ -49,7 +49,7 @@ def _config(pool: Storage) -> Config:
         channels=channels,
         reach=reach,
         window_rows=1 << max(reach - 1, 0).bit_length(),
-        channel_gate=pool.log_gates.shape[3] > 1,
+        channel_gate=pool.channel_gate,
         steps=pool.keys.shape[2],
         max_draft=pool.max_draft,
         tokens=next(size for size in TREE_SIZES if size >= pool.max_draft),
