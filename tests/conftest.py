@@ -22,14 +22,12 @@ from fastweight.runtime.buffer import buffers_in
 if HAS_TRITON and not ON_GPU:
     from support import emulator  # noqa: F401
 
-backends.runs_unproven_kernels = True
-
 
 def pytest_addoption(parser):
     parser.addoption(
         "--emulate-all",
         action="store_true",
-        help="without a GPU, skip no test of the Hopper or the unproven kernels",
+        help="without a GPU, skip no test of the Hopper kernels",
     )
     parser.addoption(
         "--compile-all",

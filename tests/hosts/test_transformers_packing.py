@@ -18,7 +18,6 @@ from support.models import (
 
 import fastweight
 from fastweight.integrations import packing, transformers_packing
-from fastweight.runtime.backends import Engine
 
 LENGTHS = 30, 7, 70
 
@@ -141,16 +140,6 @@ def test_every_way_to_say_it(way, level):
 def test_kda_is_reset_between_samples(way, level):
     rows, call = CALLS[way]
     assert_apart(build("kimi_linear"), rows, **call)
-
-
-def test_where_our_kda_is_slow_it_takes_only_packed_batches(calls, monkeypatch):
-    monkeypatch.setattr(Engine, "runs_at_full_speed", lambda *_: False)
-    model, (rows, call) = build("kimi_linear"), CALLS["offsets"]
-    with fastweight.patch_transformers():
-        model(text(1, 9))
-    assert not calls
-    assert_apart(model, rows, **call)
-    assert set(calls) == {"chunk_kda"}
 
 
 @pytest.mark.parametrize("way", ["four planes of positions", "seq_idx"])

@@ -8,11 +8,9 @@ from support.helpers import DEVICE, offsets
 from support.layer import assert_accurate, case_of, make
 from support.strategies import SEEDS, quick
 
-import fastweight
 from fastweight import causal_conv1d
 from fastweight.reference import layer as reference
-from fastweight.runtime import backends, chunks
-from fastweight.testing.check import backend_for
+from fastweight.runtime import chunks
 from fastweight.testing.layer import CONVOLUTION
 
 
@@ -110,11 +108,3 @@ def test_a_forced_back_end_names_what_it_lacks(triton_backend):
         causal_conv1d(**make(CONVOLUTION, width=5))
     with pytest.raises(ValueError, match="x: on the triton back end, expected bfloat16"):
         causal_conv1d(**make(CONVOLUTION, dtype="fp64"))
-
-
-@pytest.mark.parametrize("function", [CONVOLUTION, "rms_norm_gated"])
-def test_kernels_that_never_ran_on_a_gpu_serve_no_user(triton_backend, function, monkeypatch):
-    operator = getattr(fastweight, function)
-    assert backend_for(operator, **make(function)) == "triton"
-    monkeypatch.setattr(backends, "runs_unproven_kernels", False)
-    assert backend_for(operator, **make(function, (4,))) == "torch"

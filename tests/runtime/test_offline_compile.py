@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from support.backends import UNPROVEN
 from support.helpers import python
 
 from fastweight.runtime.device import TARGETS
@@ -16,7 +15,7 @@ HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradie
 MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
 DIAGONAL_KERNELS = {"prepare_decays", "scan_maps", "scan_decays", "decay_gradients", "walk_decays"}
 LAYER_KERNELS = {"convolve", "convolve_backward", "gated_norm", "gated_norm_backward"}
-KDA_KERNELS = {"prepare_channels", "pair_gradients", "channel_gradients", "finish_gradients"}
+KDA_KERNELS = {"prepare_channels", "pair_gradients", "state_gradients", "channel_gradients"}
 EXPECTED = {
     "kda": KDA_KERNELS,
     "chunked": KERNELS,
@@ -39,17 +38,10 @@ def assert_sound(report, target):
     assert max(entry["scratch"] for entry in report) <= MOST_SCRATCH
 
 
-def only_if_all_are_compiled(request):
-    if not request.config.getoption("compile_all"):
-        pytest.skip("no user gets these kernels, so they need --compile-all")
-
-
 @pytest.mark.parametrize("family", EXPECTED)
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
     """The first case goes to machine code. So do the others where they have wgmmas."""
-    if family in UNPROVEN:
-        only_if_all_are_compiled(request)
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
         {"operator": name} | x for name, record in records for x in record.largest
@@ -90,9 +82,7 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
     ],
     ids=str,
 )
-def test_no_recompile_for_a_new_length_or_batch(request, layer):
-    if RECORDS[(DELTA | layer)["operator"]].family in UNPROVEN:
-        only_if_all_are_compiled(request)
+def test_no_recompile_for_a_new_length_or_batch(layer):
     lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
     cases = [
         DELTA | layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)
@@ -113,8 +103,7 @@ def test_serving_kernels_fit_and_compile_once(request, target):
     assert_sound(report, target)
 
 
-def test_the_forms_for_servers_fit_unserialised(request):
-    only_if_all_are_compiled(request)
+def test_the_forms_for_servers_fit_unserialised():
     cases = [{"for_servers": x} for x in ("updates", "prefill")]
     report = compile_offline("sm_90", [*cases, cases[1] | {"backend": "hopper"}])
     assert {entry["kernel"] for entry in report} >= {"walk_tokens", "scan_forward", "fused_forward"}

@@ -14,11 +14,15 @@ from fastweight import plugins
 collect_ignore = [f"test_{x}.py" for x in ("vllm", "sglang") if not importlib.util.find_spec(x)]
 
 
+# The servers import these for other layers, and no wheel of them fits every build of torch.
+_UNUSED = ("torchvision", *("sgl_kernel", "vllm.vllm_flash_attn._vllm_fa") * ON_GPU)
+
+
 class _Absent:
-    """The servers import it for their vision models. No wheel of it fits a CPU build of torch."""
+    """It stands in for those that are not installed."""
 
     def find_spec(self, name, *_):
-        if name.split(".")[0] == "torchvision":
+        if name.startswith(_UNUSED):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -33,7 +37,7 @@ if len(collect_ignore) < 2:
     import transformers  # noqa: F401 (it must see that there is no torchvision)
 
     sys.meta_path.append(_Absent())
-    os.environ["FASTWEIGHT_PLUGIN"] = "1"
+    os.environ.setdefault("FASTWEIGHT_PLUGIN", "1")
     if not ON_GPU:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM does without Triton
 
@@ -42,4 +46,4 @@ if len(collect_ignore) < 2:
 def said(caplog):
     """A function for what the plug-ins have logged."""
     plugins.announce.cache_clear()
-    return lambda: [x.getMessage() for x in caplog.records if x.name == "fastweight"]
+    return lambda: [x.getMessage() for x in caplog.records if x.funcName == "announce"]

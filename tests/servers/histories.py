@@ -1,12 +1,13 @@
 """What a request has fed a layer, and what the token loop makes of it."""
 
 import torch
-from support.helpers import assert_within_bounds
+from support.helpers import ON_GPU, assert_within_bounds
 
 from fastweight import reference
 from fastweight.reference.layer import causal_conv1d
 
-DIM, WIDTH = 32, 4
+DIM = 128 if ON_GPU else 32  # the servers' fused kernels, and our Hopper ones, need 128
+WIDTH = 4
 
 
 class History:

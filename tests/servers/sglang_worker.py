@@ -1,5 +1,6 @@
 """A back end of SGLang and its pool, both built by their own code, and a scheduler."""
 
+import contextlib
 from itertools import accumulate
 from types import SimpleNamespace
 from unittest import mock
@@ -16,12 +17,13 @@ from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_context, get_exec
 from support.helpers import DEVICE, ON_GPU
 from support.pools import indices
 
 from fastweight.testing.inputs import Noise
 
-CHUNK, SLOTS, HEADS = 64, 12, 2
+CHUNK, SLOTS, HEADS = 64, 18, 2
 MODELS = {"gdn": None, "kda": None, "bounded kda": -5.0}
 
 if not ON_GPU:  # one kernel is imported only there, and the interpreter has no inline assembly
@@ -30,17 +32,26 @@ if not ON_GPU:  # one kernel is imported only there, and the interpreter has no 
     hybrid_linear_attn_backend._fma_rn_f32 = lambda x, y, z: x * y + z
 
 
-def _pool(is_kda, drafts, is_tree, **options):
+@contextlib.contextmanager
+def server_arguments():
+    with (
+        get_context().override_server_args(_mamba_cache_chunk_size=CHUNK),
+        get_exec().mamba.override(enable_mamba_extra_buffer=True),
+    ):
+        yield
+
+
+def _pool(is_kda, heads, drafts, is_tree, **options):
     dtype = mamba_utils.Mamba2StateDType(conv=torch.bfloat16, temporal=torch.float32)
     if is_kda:
         shape = mamba_utils.KimiLinearStateShape.create(
-            tp_world_size=1, num_heads=HEADS, head_dim=DIM, conv_kernel_size=WIDTH
+            tp_world_size=1, num_heads=heads[1], head_dim=DIM, conv_kernel_size=WIDTH
         )
         layout = mamba_utils.KimiLinearCacheParams(shape=shape, layers=[0], dtype=dtype)
     else:
-        sizes = {"intermediate_size": HEADS * DIM, "head_dim": DIM, "state_size": DIM}
+        sizes = {"intermediate_size": heads[1] * DIM, "head_dim": DIM, "state_size": DIM}
         shape = mamba_utils.Mamba2StateShape.create(
-            tp_world_size=1, n_groups=1, num_heads=HEADS, conv_kernel=WIDTH, **sizes
+            tp_world_size=1, n_groups=heads[0], num_heads=heads[1], conv_kernel=WIDTH, **sizes
         )
         layout = mamba_utils.Mamba2CacheParams(shape=shape, layers=[0], dtype=dtype)
     return MambaPool(
@@ -78,24 +89,29 @@ class Request:
 
 
 class Worker:
-    def __init__(self, model, drafts=None, is_tree=False, **options):
+    def __init__(
+        self, model, drafts=None, is_tree=False, heads=(1, HEADS), prefill="TRITON", **options
+    ):
         load_plugins()
         self.is_kda, self.randn, self.free = model != "gdn", Noise(0, DEVICE), iter(range(1, SLOTS))
-        self.pool = _pool(self.is_kda, drafts, is_tree, **options)
+        self.pool = _pool(self.is_kda, heads, drafts, is_tree, **options)
         module = kda_backend if self.is_kda else gdn_backend
-        choice = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
+        choice = LinearAttnBackends(
+            *(LinearAttnKernelBackend[x] for x in ("TRITON", prefill, "TRITON"))
+        )
         with mock.patch.object(module, "bound_linear_attn_backends", return_value=choice):
             kind = module.KDAAttnBackend if self.is_kda else module.GDNAttnBackend
             self.backend = kind(_runner(self.pool))
         self.backend.prefill_graph_max_seqs = 4
         self.backend.kernel_dispatcher.supports_packed_decode_safe_gate = True  # as with CUDA
         self.backend.topk = 2 if is_tree else 1
-        key_heads, self.gates = (HEADS, HEADS * DIM) if self.is_kda else (1, HEADS)
-        weight = self.randn((2 * key_heads + HEADS) * DIM, WIDTH).bfloat16() / 2
-        A_log, dt_bias, bound = self.randn(HEADS) - 2, self.randn(self.gates), MODELS[model]
+        key_heads, heads = heads[self.is_kda], heads[1]
+        self.heads, self.gates = heads, heads * DIM if self.is_kda else heads
+        weight = self.randn((2 * key_heads + heads) * DIM, WIDTH).bfloat16() / 2
+        A_log, dt_bias, bound = self.randn(heads) - 2, self.randn(self.gates), MODELS[model]
         self.weights = weight, A_log, dt_bias, {"lower_bound": bound}
         self.layer = RadixLinearAttention(
-            *(0, key_heads, key_heads, HEADS, DIM, DIM, DIM, weight),
+            *(0, key_heads, key_heads, heads, DIM, DIM, DIM, weight),
             A_log=A_log.view(1, 1, -1, 1) if self.is_kda else A_log,
             dt_bias=dt_bias,
             lower_bound=bound,
@@ -121,17 +137,19 @@ class Worker:
             **fields,
         )
 
+    def _inputs(self, batch):
+        qkv, a, b = (
+            self.randn(len(batch.input_ids), width).bfloat16()
+            for width in (len(self.weights[0]), self.gates, self.heads)
+        )
+        return (qkv, a[None], b[None]) if self.is_kda else (qkv, a, b)
+
     def _forward(self, method, batch, owned, **keywords):
         """The tokens and their outputs. Slots that the batch does not own stay as they are."""
-        count, cache = len(batch.input_ids), self.pool.mamba_cache
-        qkv, a, b = (
-            self.randn(count, width).bfloat16()
-            for width in (len(self.weights[0]), self.gates, HEADS)
-        )
-        tokens, before = tokens_of(qkv, a, b), [cache.conv[0].clone(), cache.temporal.clone()]
+        inputs, cache = self._inputs(batch), self.pool.mamba_cache
+        tokens, before = tokens_of(*inputs), [cache.conv[0].clone(), cache.temporal.clone()]
         with torch.no_grad():
-            gates = (a[None], b[None]) if self.is_kda else (a, b)
-            o = method(self.layer, batch, qkv, *gates, **keywords)
+            o = method(self.layer, batch, *inputs, **keywords)
         for now, then in zip([cache.conv[0], cache.temporal], before, strict=True):
             then[0, owned] = now[0, owned]
             assert torch.equal(now, then)
@@ -145,8 +163,7 @@ class Worker:
             request.history.tokens += tokens[rows]
             request.history.assert_state(*self.state_at(request.slot))
 
-    def prefill(self, *batch, tracked=(), bucket=None, **keywords):
-        """Pairs of a request and its number of tokens. A `bucket` is a CUDA graph's size."""
+    def _start_prefill(self, batch, tracked=(), bucket=None):
         requests, lengths = map(list, zip(*batch, strict=True))
         earlier = [len(request.history) for request in requests]
         fields = {"extend_seq_lens": lengths, "extend_prefix_lens": earlier}
@@ -167,10 +184,21 @@ class Worker:
         )
         with mock.patch.object(torch.Tensor, "pin_memory", lambda x: x):
             start(forward)
-        owned = slots + [request.spare_slot for request in tracked]
+        return forward
+
+    @torch.no_grad()
+    def time_prefill(self, lengths, around):
+        forward = self._start_prefill([(Request(self), length) for length in lengths])
+        inputs = self._inputs(forward)
+        around(lambda: self.backend.forward_extend(self.layer, forward, *inputs))
+
+    def prefill(self, *batch, tracked=(), bucket=None, **keywords):
+        """Pairs of a request and its number of tokens. A `bucket` is a CUDA graph's size."""
+        forward = self._start_prefill(batch, tracked, bucket)
+        owned = [x.slot for x, _ in batch] + [request.spare_slot for request in tracked]
         tokens, o = self._forward(self.backend.forward_extend, forward, owned, **keywords)
         self._advance(batch, tokens, o)
-        assert not o[sum(lengths) :].any()
+        assert not o[sum(length for _, length in batch) :].any()
 
     def decode(self, *requests, padding=0):
         slots = [request.slot for request in requests]

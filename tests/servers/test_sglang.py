@@ -7,16 +7,16 @@ import pytest
 import torch
 import triton.language as tl
 from servers.histories import DIM
-from servers.sglang_worker import CHUNK, HEADS, MODELS, Request, Worker
+from servers.sglang_worker import CHUNK, HEADS, MODELS, Request, Worker, server_arguments
 from sglang.kernels.ops.attention.fla import fused_recurrent, layernorm_gated
 from sglang.srt.layers.attention.linear.kernels import gdn_triton, kda_triton
-from sglang.srt.runtime_context import get_context, get_exec
+from sglang.srt.runtime_context import get_exec
 from support.helpers import DEVICE, ON_GPU
 
 from fastweight.bench import measure
 from fastweight.compat import sglang as adapters
-from fastweight.plugins.sglang_kernels import FastweightGDNKernel, FastweightKDAKernel
-from fastweight.runtime import backends, compile
+from fastweight.plugins.sglang_kernels import FastweightGDNKernel
+from fastweight.runtime import compile
 from fastweight.testing.records import RECORDS
 
 pytestmark = pytest.mark.slow
@@ -26,10 +26,7 @@ CHAIN, TREE = [-1, 0, 1, 2], [-1, 0, 0, 1, 2]
 
 @pytest.fixture(autouse=True)
 def _server_arguments():
-    with (
-        get_context().override_server_args(_mamba_cache_chunk_size=CHUNK),
-        get_exec().mamba.override(enable_mamba_extra_buffer=True),
-    ):
+    with server_arguments():
         yield
 
 
@@ -114,20 +111,6 @@ def test_replayssm_is_left_to_the_server(said):
     with own, pytest.raises(EOFError):
         worker.decode(Request(worker))
     assert "leaves ReplaySSM" in said()[1]
-
-
-def test_kernels_that_have_not_passed_on_a_gpu_are_left_to_the_server(monkeypatch, said):
-    """So the server's own kernels also hold the scheduler here to the server's rules."""
-    monkeypatch.setattr(backends.Engine, "runs_at_full_speed", lambda *_: False)
-    speculate(Worker("gdn", len(CHAIN)), CHAIN)
-    worker = Worker("bounded kda")
-    worker.backend.kernel_dispatcher.supports_packed_decode = False  # which is a CUDA kernel
-    worker.decode(Request(worker))
-    assert not isinstance(worker.backend.kernel_dispatcher.extend_kernel, FastweightKDAKernel)
-    assert [x.split(" to ")[0] for x in said() if "leaves" in x] == [
-        "fastweight leaves verifying chains",
-        "fastweight leaves decoding with a bounded gate",
-    ]
 
 
 @pytest.mark.parametrize("parents", [None, CHAIN, TREE], ids=["no drafts", "chain", "tree"])

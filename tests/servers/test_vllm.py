@@ -14,7 +14,7 @@ from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from fastweight.compat import vllm as adapters
 from fastweight.plugins import rules
 from fastweight.plugins import vllm as plugin
-from fastweight.runtime import backends, compile
+from fastweight.runtime import compile
 
 pytestmark = pytest.mark.slow
 each_model = pytest.mark.parametrize("model", LAYERS)
@@ -109,14 +109,12 @@ def test_prefill_after_the_servers_fused_convolution(monkeypatch):
     ("model", "mode", "reason"),
     [
         ("qwen", "replayssm", "ReplaySSM is on"),
-        ("qwen", "invariant", "VLLM_BATCH_INVARIANT is set"),
-        ("kimi k3", "unproven", "its KDA kernels have not passed on a GPU"),
+        ("kimi k3", "invariant", "VLLM_BATCH_INVARIANT is set"),
     ],
 )
 def test_other_modes_are_left_to_the_server(monkeypatch, calls, said, model, mode, reason):
     worker = Worker(model, replayssm=mode == "replayssm")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(mode == "invariant")))
-    monkeypatch.setattr(backends.Engine, "runs_at_full_speed", lambda *_: mode != "unproven")
     with mock.patch.object(worker.kind, "_forward_core" if model == "qwen" else "_forward") as own:
         worker.forward(None, 2)
     assert (own.call_count, calls) == (1, [])

@@ -22,6 +22,7 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.workspace import init_workspace_manager
 
 BLOCK, HIDDEN, NAME = 64, 16, "model.layers.0.linear_attn"
 _SHARED = "vllm.model_executor.layers.mamba.gdn."
@@ -37,29 +38,28 @@ _OPTIONS = {"olmo": {"allow_neg_eigval": True}} | {
 }
 
 
-def _text_config(model):
+def _text_config(model, heads):
     bound = _OPTIONS.get(model, {}).get("lower_bound")
-    kda = {"head_dim": DIM, "num_heads": 2, "short_conv_kernel_size": WIDTH}
+    kda = {"head_dim": DIM, "num_heads": heads[1], "short_conv_kernel_size": WIDTH}
     return SimpleNamespace(
         hidden_size=HIDDEN,
         hidden_act="silu",
         rms_norm_eps=1e-6,
-        linear_num_key_heads=1,
-        linear_num_value_heads=2,
+        linear_num_key_heads=heads[0],
+        linear_num_value_heads=heads[1],
         linear_key_head_dim=DIM,
         linear_value_head_dim=DIM,
         linear_conv_kernel_dim=WIDTH,
         linear_allow_neg_eigval=model == "olmo",
         linear_attn_config=kda | {"gate_lower_bound": bound, "use_full_rank_gate": bool(bound)},
         linear_head_dim=DIM,
-        linear_num_heads=2,
+        linear_num_heads=heads[1],
         linear_lower_bound=bound,
     )
 
 
-def _config(model, drafts, replayssm):
+def _config(text, drafts, replayssm):
     config = VllmConfig(device_config=DeviceConfig(DEVICE.type))
-    text = _text_config(model)
     config.model_config = mock.Mock(dtype=torch.bfloat16, hf_text_config=text, hf_config=text)
     if drafts:
         config.speculative_config = mock.Mock(
@@ -96,7 +96,9 @@ class _WithGridFirst:
 def _start():
     """As a worker does. Without a GPU, the platform is none that vLLM knows."""
     load_general_plugins()
-    if not ON_GPU:
+    if ON_GPU:
+        init_workspace_manager(DEVICE)
+    else:
         for module in [
             x for x in sys.modules.values() if getattr(x, "__dict__", {}).get("PIN_MEMORY") is True
         ]:
@@ -125,9 +127,10 @@ class Request:
 
 
 class Worker:
-    def __init__(self, model, drafts=0, replayssm=False):
+    def __init__(self, model, drafts=0, replayssm=False, heads=(1, 2)):
         _start()
-        self.config, self.drafts = _config(model, drafts, replayssm), drafts
+        text = _text_config(model, heads)
+        self.config, self.drafts = _config(text, drafts, replayssm), drafts
         module, _, name = LAYERS[model].rpartition(".")
         self.kind = getattr(importlib.import_module(module), name)
         # An H100's choice. It sets how the server plans checkpoints.
@@ -137,7 +140,7 @@ class Worker:
             mock.patch.object(qwen, "_resolve_gdn_prefill_backend", return_value=default),
         ):
             with set_default_torch_dtype(torch.bfloat16), DEVICE:
-                self.layer = layer = self.kind(_text_config(model), self.config, prefix=NAME)
+                self.layer = layer = self.kind(text, self.config, prefix=NAME)
             builder = layer.get_attn_backend().get_builder_cls()
             spec = MambaSpec(
                 block_size=BLOCK, shapes=layer.get_state_shape(), dtypes=layer.get_state_dtype()
@@ -168,7 +171,7 @@ class Worker:
         """Padding is requests of no tokens, as in a CUDA graph."""
         lengths = [abs(count) for _, count in batch] + [0] * padding
         totals = [len(request.history) + abs(count) for request, count in batch] + [0] * padding
-        table = torch.zeros(len(lengths), 8 + self.drafts, dtype=torch.int32)
+        table = torch.zeros(len(lengths), 8 + max(totals) // BLOCK + self.drafts, dtype=torch.int32)
         current = table[:, : 1 + self.drafts].clone()
         for row, (request, _) in enumerate(batch):
             column = (totals[row] - 1) // BLOCK
@@ -195,8 +198,11 @@ class Worker:
         guesses = torch.tensor([max(-count - 1, -1) for _, count in batch] + [-1] * padding)
         return self.builder.build(0, common, accepted, guesses)
 
-    def forward(self, metadata, tokens):
-        """What the core of the layer's `forward` was given, what it gave, and the output."""
+    def forward(self, metadata, tokens, around=lambda call: call()):
+        """What the core of the layer's `forward` was given, what it gave, and the output.
+
+        `around` is given the core's call, and makes it.
+        """
         layer, seen = self.layer, {}
         core = "_forward_core" if hasattr(layer, "_forward_core") else "_forward"
         norm = layer.norm if hasattr(layer, "norm") else layer.o_norm
@@ -205,7 +211,7 @@ class Worker:
             qkv = given.get("mixed_qkv", given.get("qkv_proj_states"))
             gates = [given[name] for name in ("a", "b", "g1", "beta") if name in given]
             seen["tokens"] = tokens_of(qkv, *gates)
-            original(**given)
+            around(functools.partial(original, **given))
 
         layers = self.config.compilation_config.static_forward_context
         context = ForwardContext(layers, metadata and {NAME: metadata}, {})
@@ -220,6 +226,10 @@ class Worker:
         ):
             y = layer(x) if core == "_forward_core" else layer(x, None)
         return seen.get("tokens"), seen.get("o"), y
+
+    def time_prefill(self, lengths, around):
+        batch = [(Request(self), length) for length in lengths]
+        self.forward(self._metadata(batch, 0), sum(lengths), around)
 
     def step(self, *batch, padding=0):
         """Pairs of a request and its number of tokens, which is negative for a draft.

@@ -14,7 +14,7 @@ from fastweight.engines.delta.hopper import backend as hopper
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
 from fastweight.engines.delta.hopper.schedule import Schedule
 from fastweight.plugins import rules
-from fastweight.runtime import backends, compile
+from fastweight.runtime import compile
 from fastweight.testing.serving import exact_tree
 
 LENGTHS = [130, 0, 70, 5, 64]
@@ -61,12 +61,6 @@ def test_in_one_pass(backend, monkeypatch):
     assert_prefills()
     scans = [x for x in launched if x.function.__name__.endswith("_forward")]
     assert len(scans) == (backend != "torch")
-
-
-@pytest.mark.slow
-def test_composed_as_users_get_it(backend, monkeypatch):
-    monkeypatch.setattr(backends, "runs_unproven_kernels", False)
-    assert_prefills()
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import helpers, kda
 from support.helpers import DEVICE, ON_GPU, assert_within_bounds
 from support.pools import (
     BUFFER,
@@ -22,7 +21,6 @@ from support.pools import (
 
 from fastweight import batch_invariant, fused_recurrent_gated_delta_rule_update, use_backend
 from fastweight import verify_gated_delta_rule as verify
-from fastweight.runtime import backends
 from fastweight.runtime.compile import Kernel
 
 LAYERS = [
@@ -120,15 +118,6 @@ def test_a_tree_with_a_gate_per_channel(triton_backend, launched, tokens, dims):
     arguments["g"][..., ::5] += 300 * arguments["g"][..., ::5].abs()
     assert_verify(arguments)
     assert [name for name, _ in launched] == ["verify_tree"]
-
-
-def test_users_get_only_kernels_that_a_gpu_has_run(triton_backend, launched, monkeypatch):
-    monkeypatch.setattr(backends, "runs_unproven_kernels", False)
-    layer = {"channel_gate": True, "lower_bound": -5.0, **FUSED}
-    assert_verify(make_update([5, 2], tree=True, **layer))
-    assert_update(make_update([1, 0, 2], **layer))
-    helpers.assert_accurate(kda.make([5]))
-    assert [(name, x["gates"].lower_bound) for name, x in launched] == [("walk_tokens", None)] * 2
 
 
 def test_a_forced_back_end_refuses_a_tree_that_no_kernel_takes(triton_backend):

@@ -8,8 +8,6 @@ from support.helpers import HAS_HOPPER, HAS_TRITON
 import fastweight
 from fastweight.engines.delta.config import fits_hopper
 
-UNPROVEN = "kda", "layer", "pool"  # families whose kernels no user's call gets
-
 
 def forcing(name, monkeypatch):
     if name != "torch" and not HAS_TRITON:

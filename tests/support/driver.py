@@ -109,7 +109,6 @@ def install(name="sm_90", launches=True):
     replace(device.target_of, lambda _: target)
     replace(device.multiprocessors_of, lambda _: 132)
     backends.kernel_backends, backends._triton_obstacle = kernel_backends, lambda _: None
-    backends.runs_unproven_kernels = True
     unstable.current_stream = lambda _: STREAM
     torch.set_num_threads(1)
     return library

@@ -14,7 +14,6 @@ from support.helpers import DEVICE, HAS_HOPPER, make, run, with_spare_tokens
 from support.pools import assert_commit, assert_update, assert_verify, make_update
 
 from fastweight import use_backend
-from fastweight.runtime import backends
 from fastweight.testing.layer import MIXER, LayerCase
 from fastweight.testing.pool import PoolCase
 
@@ -82,7 +81,6 @@ def mix(lengths, layer):
 
 
 if __name__ == "__main__":
-    backends.runs_unproven_kernels = True
     for index in map(int, sys.argv[1:] or range(len(LAYERS))):
         backend, layer, batches = LAYERS[index]
         if backend == "hopper" and not HAS_HOPPER:

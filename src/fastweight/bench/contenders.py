@@ -93,6 +93,7 @@ class Contender(NamedTuple):
     has_backward: bool = True
     has_all: bool = False  # every model and form, and fused gates
     forms: tuple[str, ...] = ("chunk_gated_delta_rule",)  # or else these, with plain gates
+    fuses_bounded: bool = False  # and in its forward, with fused gates that have a lower bound
     server: Server | None = None
     tasks: tuple[str, ...] = ()  # those that its server does
     pooled: Pooled | None = None  # its whole mixer, from a pool
@@ -144,7 +145,12 @@ def _flashinfer_arguments(arguments: Arguments) -> Arguments:
 
 
 def _cudnn_arguments(arguments: Arguments) -> Arguments:
-    return _unbatched(arguments | {"cu_seqlens": arguments["cu_seqlens"].int()})
+    """It has other names for the gate's options."""
+    given = arguments | {"cu_seqlens": arguments["cu_seqlens"].int()}
+    if given.pop("use_gate_in_kernel", False):
+        given |= {"a_log": given.pop("A_log"), "gate_lower_bound": given.pop("lower_bound")}
+        given["safe_gate"] = True
+    return _unbatched(given)
 
 
 def _cudnn(_: Any) -> Operator:
@@ -248,6 +254,7 @@ CONTENDERS = {
         _cudnn,
         _cudnn_arguments,
         forms=("chunk_kda",),
+        fuses_bounded=True,
         restore=_batched,
     ),
     "sglang": Contender(

@@ -59,7 +59,8 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return f"timed on {', '.join(contender.forms)} only"
     if not case.states:
         return "timed with states only"
-    return "not timed with fused gates" if case.fused else None
+    is_fusible = contender.fuses_bounded and case.lower_bound is not None and not job.backward
+    return "not timed with fused gates" if case.fused and not is_fusible else None
 
 
 def _kernel_set(job: Job) -> Hashable:

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fastweight.engines.kda import operator as kda
 from fastweight.integrations import fla_modules
 from fastweight.integrations.patch import Function, Patch
 from fastweight.ops.delta import (
@@ -46,14 +45,8 @@ def _has_operands(given: dict[str, Any]) -> bool:
     return any(given.get(name) is not None for name in ("g", "gk", "w", "s"))
 
 
-def _is_slower(operator: Function, given: dict[str, Any]) -> bool:
-    """Whether, on a GPU, we would run in PyTorch what fla has in a kernel."""
-    is_unproven = operator is chunk_kda or given.get("lower_bound") is not None
-    return is_unproven and not kda.ENGINE.runs_at_full_speed(given["v"])
-
-
 def _by_operator(operator: Function, given: dict[str, Any]) -> Any:
-    if not _has_operands(given) or _is_slower(operator, given):
+    if not _has_operands(given):
         return None
     o, state = operator(**given)
     return o, list(state) if isinstance(state, tuple) else state

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.conv.config import WIDTHS
-from fastweight.engines.mixer.operator import runs_at_full_speed
 from fastweight.ops.layer import causal_conv1d, rms_norm_gated
 
 _ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
@@ -20,7 +19,7 @@ NORM_ARGUMENTS = {"x", "g", "weight", "activation", "eps", "residual_in_fp32"}
 
 def _takes(x: Any, activation: Any) -> bool:
     """Under autocast, ours would cast an x that fla's leaves as it is."""
-    if not isinstance(x, Tensor) or activation not in _ACTIVATIONS or not runs_at_full_speed(x):
+    if not isinstance(x, Tensor) or activation not in _ACTIVATIONS:
         return False
     kind = x.device.type
     return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == x.dtype

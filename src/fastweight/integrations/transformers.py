@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastweight.engines.kda import operator as kda
 from fastweight.integrations import packing
 from fastweight.integrations.patch import Function, Patch
 from fastweight.integrations.transformers_known import known_norm
 from fastweight.integrations.transformers_layer import mixer_forward
-from fastweight.integrations.transformers_packing import is_packed, layer_forward, model_forward
+from fastweight.integrations.transformers_packing import layer_forward, model_forward
 from fastweight.ops.delta import (
     chunk_gated_delta_rule,
     chunk_kda,
@@ -77,17 +76,6 @@ def _adapted(operator: Function) -> Function:
         )
 
     return rule
-
-
-def _chunked_kda(original: Function) -> Function:
-    """The original may be a kernel, but does not keep packed samples apart."""
-    ours = _adapted(chunk_kda)
-
-    def kda_rule(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        wanted = kda.ENGINE.runs_at_full_speed(query) or is_packed(keywords)
-        return (ours if wanted else original)(query, *arguments, **keywords)
-
-    return kda_rule
 
 
 def _kept_apart(convolve: Function) -> Function:
@@ -186,7 +174,7 @@ def patch_transformers() -> Patch:
         raise RuntimeError(f"nothing to patch: no model in this transformers defines {names}")
     replacements: dict[str, Function] = {
         _CHUNKED[0]: lambda _: _adapted(chunk_gated_delta_rule),
-        _CHUNKED[1]: _chunked_kda,
+        _CHUNKED[1]: lambda _: _adapted(chunk_kda),
         _RECURRENT[0]: lambda _: _adapted(fused_recurrent_gated_delta_rule),
         _RECURRENT[1]: lambda _: _adapted(fused_recurrent_kda),
         _CONVOLUTION: _kept_apart,

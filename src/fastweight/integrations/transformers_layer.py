@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.conv.config import WIDTHS
-from fastweight.engines.mixer.operator import MIXER, runs_at_full_speed
+from fastweight.engines.mixer.operator import MIXER
 from fastweight.integrations import packing
 from fastweight.integrations.patch import Function
 from fastweight.integrations.transformers_packing import Call, is_packed, layer_forward, marked
@@ -51,8 +51,7 @@ def _suits_mixer(layer: Any, norm: Any, x: Tensor) -> bool:
     is_wrapped = "forward" in vars(norm) and not hasattr(norm, "_hf_hook")
     weights = layer.conv1d.weight, norm.weight
     return (
-        runs_at_full_speed(x, _is_kda(layer))
-        and layer.activation in ("silu", "swish")
+        layer.activation in ("silu", "swish")
         and norm.activation in _ACTIVATIONS
         and layer.conv_kernel_size in WIDTHS
         and not (is_wrapped or unstable.has_hooks(norm) or has_shards((x, *weights)))

@@ -7,7 +7,6 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_exec
 
-from fastweight.engines.kda import operator as kda
 from fastweight.plugins import announce
 from fastweight.plugins.sglang_kernels import FastweightGDNKernel, FastweightKDAKernel
 
@@ -21,26 +20,25 @@ _ROLES = {
 }
 
 
-def _take_over(dispatcher: Any, rule: str, ours: Any, prefills: bool) -> None:
+def _take_over(dispatcher: Any, rule: str, ours: Any) -> None:
     """Of the kernels for decoding and drafts, only Triton's: others may lay a pool out anew."""
     if get_exec().deterministic.enable_deterministic_inference:
         return announce(f"leaves {rule} to SGLang's kernels, as inference is deterministic")
     theirs = type(ours).__bases__[-1]
     roles = [name for name in _ROLES if type(getattr(dispatcher, name, None)) is theirs]
-    roles = ["extend_kernel"] * prefills + [name for name in roles if name != "extend_kernel"]
+    roles = [*dict.fromkeys(["extend_kernel", *roles])]
     for name in roles:
         setattr(dispatcher, name, ours)
-    announce(f"serves {rule} in SGLang: {', '.join(map(_ROLES.__getitem__, roles)) or 'nothing'}")
+    announce(f"serves {rule} in SGLang: {', '.join(map(_ROLES.__getitem__, roles))}")
 
 
 def _after_gdn_dispatcher(dispatcher: Any, backend: Any, *_: Any) -> None:
     ours = FastweightGDNKernel(round_beta_to_input_dtype=backend._round_beta_to_input_dtype)
-    _take_over(dispatcher, "Gated DeltaNet", ours, prefills=True)
+    _take_over(dispatcher, "Gated DeltaNet", ours)
 
 
-def _after_kda_dispatcher(dispatcher: Any, backend: Any, *_: Any) -> None:
-    prefills = kda.ENGINE.runs_at_full_speed(backend.state_pool.mamba_cache.temporal)
-    _take_over(dispatcher, "KDA", FastweightKDAKernel(), prefills)
+def _after_kda_dispatcher(dispatcher: Any, *_: Any) -> None:
+    _take_over(dispatcher, "KDA", FastweightKDAKernel())
 
 
 def _after_choice_of_checkpoints(in_fp32: bool, kernel: Any) -> bool:

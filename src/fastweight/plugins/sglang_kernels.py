@@ -8,8 +8,6 @@ from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKerne
 from torch import Tensor
 
 from fastweight.compat.sglang import fused_sigmoid_gating_delta_rule_update
-from fastweight.engines.kda import operator as kda
-from fastweight.engines.step.operator import KEEPING_UPDATES
 from fastweight.plugins import announce, rules
 from fastweight.runtime.constants import CHECKPOINT_SPACING
 
@@ -18,7 +16,6 @@ _OF_DRAFTS = (
     *("intermediate_states_buffer", "intermediate_state_indices", "cache_steps"),
     *("retrieve_parent_token", "u_states_buffer", "k_states_buffer", "g_states_buffer"),
 )
-_UNPROVEN = "fastweight's kernel for it has not passed on a GPU"
 
 
 def _leaves(mode: str, reason: str) -> bool:
@@ -50,17 +47,12 @@ class _Steps:
     _is_kda: bool
     _recurrent_kwargs: Call = {}  # noqa: RUF012 (the server's own attribute replaces it)
 
-    def _is_left(self, x: Tensor, call: Call) -> bool:
-        if call.get("replayssm_d") is not None or call.get("cache_ring"):
-            return _leaves("ReplaySSM", "the server keeps its rings")
-        if call.get("u_states_buffer") is not None and not KEEPING_UPDATES.runs_at_full_speed(x):
-            return _leaves("verifying chains", _UNPROVEN)
-        if call.get("lower_bound") is not None and not kda.ENGINE.runs_at_full_speed(x):
-            return _leaves("decoding with a bounded gate", _UNPROVEN)
-        return False
+    def _is_left(self, call: Call) -> bool:
+        replays = call.get("replayssm_d") is not None or bool(call.get("cache_ring"))
+        return replays and _leaves("ReplaySSM", "the server keeps its rings")
 
     def packed_decode(self, mixed_qkv: Tensor, a: Tensor, b: Tensor, **call: Any) -> Tensor:
-        if self._is_left(mixed_qkv, call):
+        if self._is_left(call):
             return super().packed_decode(mixed_qkv, a, b, **call)  # type: ignore[misc]
         out = mixed_qkv.new_empty(len(mixed_qkv), call["num_v_heads"], call["head_v_dim"])
         batch = call["ssm_states"], call["cache_indices"]
@@ -83,12 +75,12 @@ class _Steps:
         )
 
     def decode(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **call: Any) -> Tensor:
-        if self._is_left(v, call):
+        if self._is_left(call):
             return super().decode(q, k, v, a, b, **call)  # type: ignore[misc]
         return self._update(call | {"q": q, "k": k, "v": v, "a": a, "b": b})
 
     def target_verify(self, **call: Any) -> Tensor:
-        if self._is_left(call["v"], call):
+        if self._is_left(call):
             return super().target_verify(**call)  # type: ignore[misc]
         drafts = {name: call.get(name) for name in _OF_DRAFTS}
         return self._update(call, disable_state_update=True, **drafts)

@@ -14,7 +14,6 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 
-from fastweight.engines.kda import operator as kda
 from fastweight.plugins import announce, rules
 from fastweight.plugins.vllm_batches import Core, Tokens
 from fastweight.runtime.constants import CHECKPOINT_SPACING
@@ -82,11 +81,6 @@ class _GatedDeltaNet(_Layer):
 class _Kimi(_Layer):
     def gate_and_activation(self: Any) -> tuple[rules.Gate, str]:
         return (self.A_log, self.dt_bias, self.gate_lower_bound, False), "silu"
-
-    def _obstacle(self: Any) -> str | None:
-        if not kda.ENGINE.runs_at_full_speed(self.A_log):
-            return "its KDA kernels have not passed on a GPU"
-        return super()._obstacle()
 
     def _ends_with_norm(self) -> bool:
         return True

@@ -21,8 +21,6 @@ _MIN_TRITON = (3, 6)
 _AS_IT_IS = contextlib.nullcontext()
 _TITLES = {"hopper": "not using its Hopper", "triton": "using its slower PyTorch"}
 
-runs_unproven_kernels = False  # the tests set it
-
 
 class Declined(Exception):
     """A back end has no kernels for a call. Its text may have `{}` for the name that was forced."""
@@ -109,17 +107,8 @@ class Engine(NamedTuple):
     kernels: dict[str, str]  # by name. Theirs take a plan and buffers, and may raise `Declined`
     check_values: Callable[..., None] = check_packed  # it takes what a job does, and runs first
     check_gates: Callable[..., None] = check_gates  # the same, with `FASTWEIGHT_CHECK=1`
-    proven: bool = True  # its kernels have passed on a GPU. Until then no user's call gets them
     # It plans a job from other operators, in place of `torch`.
     compose: Callable[..., Any] | None = None
-
-    @property
-    def has_kernels(self) -> bool:
-        return self.proven or runs_unproven_kernels
-
-    def runs_at_full_speed(self, x: Tensor) -> bool:
-        """On a GPU, the PyTorch back end is slower than a host's own kernels."""
-        return x.device.type != "cuda" or self.has_kernels
 
     def serve(self, job: str, outputs: Any, p: Any, *others: Any, forced: str | None) -> Any:
         """Plan a job on the first back end that takes it."""
@@ -133,7 +122,7 @@ class Engine(NamedTuple):
         if getattr(p, "batch_invariant", False) is None and plan.settings.default_invariance():
             p = p._replace(batch_invariant=True)
         requested = forced or plan.settings.default_backend()
-        backends = kernel_backends(requested, p[0], p._fields[0]) if self.has_kernels else ()
+        backends = kernel_backends(requested, p[0], p._fields[0])
         if offsets is not None and offsets.shape[0] == 1 and p[0].numel():
             backends = ()  # with no sequence, no program would clear the spare tokens
         for backend in filter(self.kernels.__contains__, backends):

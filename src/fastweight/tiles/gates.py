@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fastweight.tiles.activations import sigmoid
+from fastweight.tiles.decay import exp
 from fastweight.tiles.scalars import Scalars, load_scalars, scalars
 from fastweight.tiles.sequences import Span
 
@@ -30,33 +31,33 @@ def gates_of(p: Any) -> Gates:
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    # log1p(e) = 2 atanh(e / (2 + e)), as a series: `log(1 + e)` would lose the weak gates.
-    e = tl.exp(-tl.abs(x))
-    s = e / (2 + e)
-    series = 1.0 / 13
-    for term in tl.static_range(1, 7):
-        series = series * s * s + 1.0 / (13 - 2 * term)
-    return tl.maximum(x, 0.0) + 2 * s * series
+    """`log(1 + e)` would lose the weak gates, so log1p is a polynomial, within 1.5e-7 of it."""
+    e = exp(-tl.abs(x))
+    ratio = -0.146362608 + e * (0.0901905844 + e * (-0.0371075738 + e * 0.00718410532))
+    ratio = -0.499999808 + e * (0.333308605 + e * (-0.249462311 + e * (0.195396289 + e * ratio)))
+    return tl.maximum(x, 0.0) + e * (1 + e * ratio)
 
 
 @triton.jit
 def activate_gate(
     gates: Gates, stored: tl.tensor, head: tl.tensor, present: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The log gate, 0 for an absent token, and its derivative by the stored `g`."""
-    gate, slope = stored.to(tl.float32), 1.0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The log gate, 0 for an absent token, and its derivatives by the stored `g` and `A_log`."""
+    gate, slope, by_rate = stored.to(tl.float32), 1.0, 0.0
     if gates.A_log is not None:
+        raw = gate
         if gates.dt_bias is not None:
-            gate += tl.load(gates.dt_bias + head).to(tl.float32)
+            raw += tl.load(gates.dt_bias + head).to(tl.float32)
         rate = -tl.exp(tl.load(gates.A_log + head).to(tl.float32))
         if gates.lower_bound is None:
-            slope = rate * tl.sigmoid(gate)
-            gate = tl.where(present, rate * _softplus(gate), 0.0)
+            slope = rate * sigmoid(raw)
+            gate = tl.where(present, rate * _softplus(raw), 0.0)
+            by_rate = gate
         else:
-            slope = -rate * sigmoid(rate * gate)
-            gate = tl.where(present, gates.lower_bound * sigmoid(-rate * gate), 0.0)
-            slope *= gate
-    return gate, slope
+            gate = tl.where(present, gates.lower_bound * sigmoid(-rate * raw), 0.0)
+            slope = -rate * sigmoid(rate * raw) * gate
+            by_rate = tl.where(slope == 0, 0.0, slope * raw)  # raw may be infinite
+    return gate, slope, by_rate
 
 
 @triton.jit
@@ -68,7 +69,7 @@ def activate_channel_gates(
     present: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The same for a tile of gates per channel, and also the derivative by `A_log`."""
+    """The same for a tile of gates per channel."""
     gate, slope, by_rate = stored, 1.0, 0.0
     if gates.A_log is not None:
         raw = stored.to(tl.float32)
@@ -76,10 +77,7 @@ def activate_channel_gates(
             bias = tl.load(gates.dt_bias + head * C.key_dim + channels, channels < C.key_dim, 0.0)
             raw += bias.to(tl.float32)
         unbiased = Gates(gates.g, gates.beta, gates.A_log, None, gates.lower_bound)
-        gate, slope = activate_gate(unbiased, raw, head, present)
-        by_rate = gate
-        if gates.lower_bound is not None:
-            by_rate = tl.where(slope == 0, 0.0, slope * raw)  # raw may be infinite
+        gate, slope, by_rate = activate_gate(unbiased, raw, head, present)
     return gate, slope, by_rate
 
 
@@ -96,7 +94,7 @@ def activate_beta(stored: tl.tensor, CEILING: tl.constexpr) -> tuple[tl.tensor, 
 @triton.jit
 def load_gate(
     gates: Gates, span: Span, head: tl.tensor, rows: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     present = rows < span.length
     return activate_gate(gates, load_scalars(gates.g, span, head, rows, present), head, present)
 

@@ -62,14 +62,20 @@ def _invert_blocks(blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_blocks(tile: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """In place of its diagonal ones. They take its register layout."""
+    BLOCKS: tl.constexpr = blocks.shape[0]
+    apart = tile.reshape(BLOCKS, 16, BLOCKS, 16)
+    return tl.where(_on_diagonal(BLOCKS), blocks[:, :, None, :], apart).reshape(tile.shape)
+
+
+@triton.jit
 def invert_unit_lower(lower: Lower) -> tl.tensor:
     """`(I + L)⁻¹`."""
     BLOCKS: tl.constexpr = lower.blocks.shape[0]
-    # Pasting the blocks into the tile they came from keeps them in its register layout.
-    tile = lower.between.to(tl.float32).reshape(BLOCKS, 16, BLOCKS, 16)
-    tile = tl.where(_on_diagonal(BLOCKS), _invert_blocks(lower.blocks)[:, :, None, :], tile)
+    tile = with_blocks(lower.between.to(tl.float32), _invert_blocks(lower.blocks))
     band = tl.arange(0, BLOCKS * 16) // 16
-    inverse = tl.where(band[:, None] == band[None, :], tile.reshape(BLOCKS * 16, BLOCKS * 16), 0.0)
+    inverse = tl.where(band[:, None] == band[None, :], tile, 0.0)
     if BLOCKS > 1:
         inverse = _merge(inverse, lower.between, BLOCKS)
     return inverse.to(lower.between.dtype)

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 
 @triton.jit
@@ -15,6 +16,19 @@ def tied(x: tl.tensor, other: tl.tensor) -> tl.tensor:
         always = (other.to(tl.float32).to(tl.int32, bitcast=True) | 1) != 0
         x = tl.where(always, x, tl.zeros_like(x))
     return x
+
+
+@triton.jit
+def arrived(loaded: tl.tensor) -> tl.tensor:
+    """A loaded tile, which changes layout only from here on.
+
+    Triton would change it right after the load, and so wait for each load before the next starts.
+    """
+    if is_cuda():
+        PACK: tl.constexpr = 32 // loaded.dtype.primitive_bitwidth
+        move: tl.constexpr = "mov.b32 $0, $1;"
+        loaded = tl.inline_asm_elementwise(move, "=r,r", [loaded], loaded.dtype, False, PACK)
+    return loaded
 
 
 @triton.jit

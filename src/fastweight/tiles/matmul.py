@@ -37,11 +37,15 @@ def matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> 
 
 
 @triton.jit
+def tf32_operand(x: tl.tensor) -> tl.tensor:
+    """Rounding alone would carry the GPU's NaN, which has every bit set but the sign, into -0."""
+    return nearest_tf32(tl.minimum(x.to(tl.int32, bitcast=True), 0x7FC00000))
+
+
+@triton.jit
 def tf32_matmul(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
     """One product on an NVIDIA GPU, with the precision of fp16 and the range of fp32."""
-    # Rounding would carry the GPU's own NaN, which has every bit set but the sign, over into -0.
-    a = tl.minimum(a.to(tl.int32, bitcast=True), 0x7FC00000).to(tl.float32, bitcast=True)
-    return tl.dot(nearest_tf32(a), b.to(tl.float32), accumulator, input_precision="tf32")
+    return tl.dot(tf32_operand(a), b.to(tl.float32), accumulator, input_precision="tf32")
 
 
 @triton.jit

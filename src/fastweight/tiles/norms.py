@@ -9,14 +9,19 @@ _EPSILON = tl.constexpr(NORM_EPSILON)
 
 
 @triton.jit
+def factor_of_squares(squares: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
+    if NORMALIZE:
+        factor = tl.rsqrt(tl.sum(squares, 1) + _EPSILON)
+    else:
+        factor = tl.full([squares.shape[0]], 1.0, tl.float32)
+    return factor
+
+
+@triton.jit
 def norm_factor(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
     """What each row is multiplied by: its inverse length, or 1."""
-    if NORMALIZE:
-        wide = x.to(tl.float32)
-        factor = tl.rsqrt(tl.sum(wide * wide, 1) + _EPSILON)
-    else:
-        factor = tl.full([x.shape[0]], 1.0, tl.float32)
-    return factor
+    wide = x.to(tl.float32)
+    return factor_of_squares(wide * wide, NORMALIZE)
 
 
 @triton.jit

@@ -7,5 +7,5 @@ from fastweight.runtime.buffer import nothing
 from fastweight.runtime.differentiation import Differentiable
 
 _KERNELS = {"triton": f"{__package__}.triton_backend"}
-ENGINE = Engine(torch_backend, _KERNELS, check_gates=nothing, proven=False)
+ENGINE = Engine(torch_backend, _KERNELS, check_gates=nothing)
 CONVOLUTION = Differentiable("causal_conv1d", Problem, Gradients, ENGINE)

@@ -11,6 +11,7 @@ from fastweight.engines.conv.kernels.walk import convolve, convolve_backward
 from fastweight.engines.conv.problem import Gradients, Problem
 from fastweight.runtime.backends import Declined, in_pytorch
 from fastweight.runtime.chunks import count_entries
+from fastweight.runtime.device import target_of
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.scalars import scalars
 from fastweight.tiles.sequences import sequences_of
@@ -33,7 +34,7 @@ class _Call:
         if p.head_dim > MAX_HEAD_DIM:
             expected = f"at most {MAX_HEAD_DIM}, got {p.head_dim}"
             raise Declined(f"key_dim: on the {{}} back end, expected {expected}")
-        self._plan, self._p = plan, p
+        self._plan, self._p, self._on_nvidia = plan, p, target_of(p.x.device).vendor == "cuda"
         self.entries = count_entries(p.sequences, p.x.shape[1], p.cu_seqlens is not None, CHUNK)
         self._shared = {
             "x": _tokens(p.x),
@@ -48,6 +49,9 @@ class _Call:
         """On `count` channels from `first` on."""
         p, (channels, width) = self._p, self._p.weight.shape
         variant = choose_variant(channels, first, count, width, p.silu, p.unit_heads, p.head_dim)
+        is_lean = p.initial_state is None and p.x.dtype != torch.float32 and self._on_nvidia
+        if kernel is convolve_backward and is_lean:  # four programs then fit, and nothing spills
+            variant = variant._replace(registers=128)
         grid = self.entries * variant.config.blocks, 1
         self._plan.launch(kernel, variant, grid, self._shared, **arguments)
 

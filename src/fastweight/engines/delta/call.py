@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastweight.engines.delta.bounded import through_bound, without_bound
 from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.prefill import Prefill
@@ -43,9 +42,8 @@ def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
 
 class Call:
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
-        self.plan, self._given = plan, p
-        per_channel = p.g.ndim == 4
-        self.p = p = p._replace(g=strided(p.g).data) if per_channel else without_bound(p)
+        self.plan, per_channel = plan, p.g.ndim == 4
+        self.p = p = p._replace(g=strided(p.g).data) if per_channel else p
         self.q, self.k, self.v, self.d_out = map(strided, (p.q, p.k, p.v, d_out))
         self.initial, self.gates = strided(p.initial_state, STATE_ROWS), gates_of(p)
         (_, self.tokens, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
@@ -112,5 +110,4 @@ class Call:
             for index, x in enumerate((p.A_log, p.dt_bias))
         )
         d_state = None if d_initial is None else d_initial.data
-        d = Gradients(dq.data, dk.data, dv.data, dg, d_beta, d_state, d_A_log, d_dt_bias)
-        return through_bound(self._given, d)
+        return Gradients(dq.data, dk.data, dv.data, dg, d_beta, d_state, d_A_log, d_dt_bias)

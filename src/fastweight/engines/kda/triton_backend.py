@@ -10,10 +10,11 @@ from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.engines.delta.triton_backend import ScanCall
 from fastweight.engines.kda.config import choose_variant
+from fastweight.engines.kda.kernels.channels import channel_gradients
 from fastweight.engines.kda.kernels.gradients import (
-    channel_gradients,
     finish_gradients,
     pair_gradients,
+    state_gradients,
 )
 from fastweight.engines.kda.kernels.prepare import prepare_channels
 from fastweight.engines.kda.kernels.tables import fill_table
@@ -30,19 +31,16 @@ class _Call(ScanCall):
         super().__init__(plan, p, d_out)
         self.variant = choose_variant(self.config, target_of(p.v.device))
         self.given = {"q": self.q, "k": self.k, "sequences": self.sequences}
-        levels = self.variant.config.levels
-        table = p.v.new_empty((2 + 2 * levels, self.chunk, self.chunk), dtype=torch.bfloat16)
-        plan.launch(fill_table, self.variant, (1 + levels, 1), table=table)
-        self.gate = {"g": strided(self.p.g), "gates": self.gates, "table": table}
+        self.gate = {"g": strided(self.p.g), "gates": self.gates}
         self.vectors = self.new_vectors(FEEDS_STATE.value + self.variant.config.slices)
         self.pairs = self.new_squares(torch.float32)
 
     def new_squares(self, dtype: torch.dtype) -> Tensor:
         return self.per_chunk(self.layer.value_heads, self.chunk, self.chunk, dtype)
 
-    def new_channels(self) -> Any:
+    def new_channels(self, dtype: torch.dtype | None = None) -> Any:
         """Like q, for each value head."""
-        return strided(self.p.v.new_empty(self.p.g.shape))
+        return strided(self.p.v.new_empty(self.p.g.shape, dtype=dtype))
 
     def launch(self, kernel: Any, programs: int, *shared: Any, **own: Any) -> None:
         """With so many programs for each entry."""
@@ -51,6 +49,9 @@ class _Call(ScanCall):
     def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
         """It replaces q and k by their decayed rows."""
         c, trains = self.config, self.d_out is not None
+        bands = self.variant.config.bands
+        table = self.p.v.new_empty((bands, self.chunk, self.chunk), dtype=torch.bfloat16)
+        self.plan.launch(fill_table, self.variant, (bands, 1), table=table)
         self.q, self.k = self.new_channels(), self.new_channels()
         carries = self.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
         shared = {
@@ -62,6 +63,7 @@ class _Call(ScanCall):
             prepare_channels,
             c.value_heads,
             *(self.given, self.gate, shared),
+            table=table,
             query_readers=self.q,
             key_readers=self.k,
             vectors=self.vectors if trains else carries,
@@ -89,23 +91,32 @@ def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     call = _Call(plan, p, d_out)
     c, found = call.variant.config, call.scan_both_ways(call.prepare(), d_final_state)
-    d_pairs = call.new_squares(torch.bfloat16 if c.pairs == "bf16" else torch.float32)
+    wide = torch.bfloat16 if c.pairs == "bf16" else torch.float32  # fp16 lacks the range
+    common = {"sequences": call.sequences, "vectors": call.vectors}
     of_values = {"d_out": call.d_out, "errors": found.errors, "dv": found.dv}
-    of_values |= {"vectors": call.vectors, "d_pairs": d_pairs}
+    d_pairs = call.new_squares(wide)
+    call.launch(pair_gradients, c.value_heads, common, of_values, pairs=call.pairs, d_pairs=d_pairs)
+
+    of_heads = {"query_shares": call.new_channels(wide), "key_shares": call.new_channels(wide)}
+    of_states = {"d_writers": call.new_channels(wide)}
+    of_states["overlaps"] = call.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
     call.launch(
-        pair_gradients, c.value_heads, of_values, sequences=call.sequences, pairs=call.pairs
+        state_gradients,
+        c.value_heads * c.state_slices,
+        *(common, of_values, of_heads, of_states),
+        states=found.states,
+        d_states=found.d_states,
     )
 
-    of_heads = {"query_shares": call.new_channels(), "key_shares": call.new_channels()}
     dq, dk, dg, d_beta = new_like(p.q), new_like(p.k), new_like(p.g), p.beta.new_empty(p.beta.shape)
     shape = c.value_heads, call.entries, 2, c.key_dim
     shares = None if p.A_log is None else call.vectors.new_full(shape, 0)
-    call.launch(
+    plan.launch(
         channel_gradients,
-        c.value_heads * c.slices,
-        *(call.given, call.gate, of_values, of_heads),
-        states=found.states,
-        d_states=found.d_states,
+        call.variant._replace(warps=1),
+        (call.entries * c.value_heads * c.slices, 1),
+        *(common, call.given, call.gate, of_heads, of_states),
+        d_pairs=d_pairs,
         dg=dg,
         d_parameters=shares,
     )

@@ -8,19 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fastweight.engines.conv import operator as conv
 from fastweight.engines.conv.operator import CONVOLUTION
-from fastweight.engines.kda import operator as kda
 from fastweight.engines.mixer.problem import Gradients, Problem
-from fastweight.engines.norm import operator as norm
 from fastweight.engines.norm.operator import GATED_NORM
 from fastweight.engines.step.operator import RECURRENT, chunked_form
 from fastweight.runtime.differentiation import Differentiable
-
-
-def runs_at_full_speed(x: Tensor, per_channel: bool = False) -> bool:
-    engines = [conv.ENGINE, norm.ENGINE, *[kda.ENGINE] * per_channel]
-    return all(engine.runs_at_full_speed(x) for engine in engines)
 
 
 def _forward(p: Any, want_final_state: bool, forced: str | None) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ class Config:
     silu: bool
     rows: int
     columns: int
-    tiles: int = 16  # that a program of the backward pass sums the weight's gradient over
+    tiles: int = 8  # that a program of the backward pass sums the weight's gradient over
 
 
 @functools.cache

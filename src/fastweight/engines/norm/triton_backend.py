@@ -49,13 +49,13 @@ def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor]:
 
 
 def _sum_shares(weight: Tensor, shares: Tensor) -> Tensor:
-    return shares.sum(0).to(weight.dtype)
+    return shares.sum(1).to(weight.dtype)
 
 
 def backward(plan: Plan, p: Problem, d_out: Tensor) -> Gradients:
     call, dx, d_gate = _Call(p), p.x.new_empty(p.x.shape), p.gate.new_empty(p.x.shape)
     programs = -(-call.tiles // call.variant.config.tiles)
-    shares = p.x.new_empty((programs, p.x.shape[-1]), dtype=torch.float32)
+    shares = p.x.new_empty((p.x.shape[-1], programs), dtype=torch.float32)
     plan.launch(
         gated_norm_backward,
         call.variant,

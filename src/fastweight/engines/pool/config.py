@@ -33,7 +33,10 @@ class Config:
     split_gate: bool = False  # keep a weak decay in two floats
     coarse: bool = False  # products with the state may be in tf32
 
+    one_token: bool = False  # skip longer sequences. With no loop, nothing spills
+
     value_block: int = 32  # value channels of a block of the state
+    draft_block: int = 32  # the same, in a draft's products
 
 
 @functools.cache

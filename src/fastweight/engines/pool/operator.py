@@ -21,7 +21,7 @@ from fastweight.runtime.op import Op
 from fastweight.runtime.rows import overwrite
 
 _PLAIN = Engine(torch_backend, {}, check_gates=nothing)
-ENGINE = _PLAIN._replace(kernels={"triton": f"{__package__}.triton_backend"}, proven=False)
+ENGINE = _PLAIN._replace(kernels={"triton": f"{__package__}.triton_backend"})
 
 
 class _Apart:

@@ -18,7 +18,6 @@ from fastweight.engines.pool.storage import Storage
 from fastweight.engines.step.config import TREE_SIZES, starts_early, tile_width
 from fastweight.engines.step.request import MAX_TREE
 from fastweight.runtime.backends import Declined, in_pytorch
-from fastweight.runtime.constants import MAX_TOKENS
 from fastweight.runtime.device import target_of
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.gates import gates_of
@@ -76,8 +75,6 @@ def serve(plan: Plan, p: Problem, *fields: Any) -> None:
     on_nvidia = (target := target_of(p.qkv.device)).vendor == "cuda"
     c = replace(_config(pool), beta_ceiling=p.beta_ceiling, silu=p.silu)
     c = replace(c, split_gate=is_wide, coarse=on_nvidia and not is_wide)
-    # With 128 registers, four programs fit at once, and hide each other's dependent loads.
-    variant = variant_of(c, 4, 128 if on_nvidia and not r.draft and c.key_block <= 128 else None)
     number, rule = r.slots.shape[0], p.rule(p.qkv.new_empty(p.qkv.shape))
     bias, norm = (None if x is None else x.contiguous() for x in (p.conv_bias, p.norm_weight))
     shared = _of_slots(pool, r.slots) | {"scale": rule.query_scale, "eps": p.eps}
@@ -92,11 +89,17 @@ def serve(plan: Plan, p: Problem, *fields: Any) -> None:
         if _DRAFT_BYTES * c.tokens * max(c.key_block, c.value_width) > target.shared_memory:
             expected = f"drafts that fit in shared memory, got a max_draft of {c.max_draft}"
             raise Declined(f"pool: on the {{}} back end, expected {expected}")
-        return plan.launch(draft_mixer, variant, grid, shared, parents=indices_of(r.parents))
-    steps_all = tokens <= 1 or (rows * tokens <= _MOST_STEPPED * number and not p.batch_invariant)
-    _prefill(plan, p, pool, r, when=not steps_all)
-    longest, is_needed = hide(MAX_TOKENS if steps_all else 1), steps_all or p.cu_seqlens is not None
-    plan.launch(decode_mixer, variant, grid, shared, longest=longest, when=is_needed)
+        c = replace(c, draft_block=min(64, c.value_width) if c.coarse and c.tokens == 16 else 32)
+        parents = indices_of(r.parents)
+        return plan.launch(draft_mixer, variant_of(c, 4), grid, shared, parents=parents)
+    steps_all = tokens > 1 and rows * tokens <= _MOST_STEPPED * number and not p.batch_invariant
+    _prefill(plan, p, pool, r, when=tokens > 1 and not steps_all)
+    steps_ones = not steps_all and (tokens <= 1 or p.cu_seqlens is not None)
+    # With 168 registers, three programs fit at once, and hide each other's dependent loads.
+    registers = 168 if on_nvidia and c.key_block <= 128 else None
+    for one_token, is_needed in (True, steps_ones), (False, steps_all):
+        variant = variant_of(replace(c, one_token=one_token), 4, registers)
+        plan.launch(decode_mixer, variant, grid, shared, when=is_needed)
 
 
 def commit(plan: Plan, pool: Storage, slots: Tensor, accepted: Tensor) -> None:

@@ -31,27 +31,18 @@ _POOLS = _ENGINE._replace(
 )
 
 
-# The walk's variant that keeps each token's update.
-KEEPING_UPDATES = _POOLS._replace(proven=False)
-
-
 def _pool_op(name: str, *written: str) -> Op:
     def flops(p: Problem, out: Tensor | None, *_: Any) -> int:
         return p.flops if out is not None else p.flops * 2 // 3
 
-    engine, fields = KEEPING_UPDATES, Request.__annotations__
+    fields = Request.__annotations__
     if "updates" not in written:
-        engine, fields = _POOLS, {n: kind for n, kind in fields.items() if n not in OF_UPDATES}
-    return Op(name, Problem, fields, engine, "serve", flops, mutates=written)
+        fields = {n: kind for n, kind in fields.items() if n not in OF_UPDATES}
+    return Op(name, Problem, fields, _POOLS, "serve", flops, mutates=written)
 
 
 def chunked_form(p: Problem) -> Differentiable:
     return CHUNKED if p.g.ndim == 3 else kda.KDA
-
-
-def _gains_from_chunks(p: Problem) -> bool:
-    """None take a beta per channel. On a GPU, the walk's kernel beats chunks in PyTorch."""
-    return p.beta.ndim == 3 and (p.g.ndim == 3 or kda.ENGINE.runs_at_full_speed(p.v))
 
 
 def _forward(p: Any, want_final_state: bool, forced: str | None) -> Any:
@@ -62,7 +53,7 @@ def _forward(p: Any, want_final_state: bool, forced: str | None) -> Any:
     invariant = (
         plan.settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
     )
-    if invariant or not _gains_from_chunks(p):
+    if invariant or p.beta.ndim == 4:  # chunks take no beta per channel
         return walk(*arguments)
     is_long = p.v.shape[0] * p.v.shape[1] > _MOST_WALKED * p.sequences
     plan.record(walk if is_long else by_chunks, *arguments, when=False)

@@ -20,8 +20,6 @@ from fastweight.runtime.constants import CHECKPOINT_SPACING, MAX_ROW_STRIDE
 from fastweight.runtime.op import Op
 from fastweight.runtime.rows import first_rows, write_rows
 
-_PROVEN = False  # the form for one pass, as in an `Engine`
-
 
 def _write_back(p: Problem, r: Prefill, final: Tensor) -> None:
     if r.writes_back and r.pool is not None and r.slots is not None:
@@ -70,7 +68,6 @@ class _Server:
     def serve(self, job: str, outputs: Any, p: Any, *fields: Any, forced: str | None) -> None:
         r, engine = Prefill(*fields), cast(Engine, chunked_form(p).engine)
         engine = engine._replace(check_values=check_slots, compose=_compose)
-        engine = engine._replace(proven=engine.proven and _PROVEN)
         if r.pool is None or not (
             r.pool.numel() and _has_rows(r.pool) and _has_rows(r.checkpoints)
         ):

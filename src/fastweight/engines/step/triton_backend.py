@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastweight.engines.delta.bounded import without_bound
 from fastweight.engines.delta.config import MAX_KEY_DIM
 from fastweight.engines.delta.problem import Problem
-from fastweight.engines.kda import operator as kda
 from fastweight.engines.step import config
 from fastweight.engines.step.config import FEW, MANY, SEVERAL, TREE_SIZES
 from fastweight.engines.step.kernels.verify import verify_tree
@@ -50,7 +48,7 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
     c = _config(p, r, target)
     shared: dict[str, Any] = {name: strided(getattr(p, name)) for name in "qkv"}
     shared |= {
-        "gates": gates_of(p if kda.ENGINE.has_kernels else without_bound(p)),
+        "gates": gates_of(p),
         "sequences": sequences_of(p, 0),
         "scale": p.query_scale,
     }
@@ -64,8 +62,7 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
 
     more = any(written.values()) or c.writes_back or c.skips_padding
     only_reads, verifies = shared["pool"] and shared["slots"] and shared["out"] and not more, False
-    is_proven = not c.channel_gate or kda.ENGINE.has_kernels
-    if only_reads and is_proven and config.can_verify(c, target):
+    if only_reads and config.can_verify(c, target):
         verifies = longest <= TREE_SIZES[-1] and not p.batch_invariant
         chosen = sum(longest > size for size in TREE_SIZES) if verifies else None
         for index, variant in enumerate(config.verify_variants(c)):

@@ -80,7 +80,7 @@ def gate_gradients(
     head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[:, None]
     index = workspace_index(sequences, head, span.entry)
     rows = Vectors(sums + index * (SUMS * C.chunk), token)
-    gate, gate_slope = load_gate(gates, span, head, token)
+    gate, gate_slope, by_rate = load_gate(gates, span, head, token)
     beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
     feeds_state = load_row(rows, FEEDS_STATE)
     feeds = load_row(rows, FEEDS_TOKENS) + feeds_state
@@ -98,6 +98,6 @@ def gate_gradients(
     d_stored = tl.where(live, d_gate * gate_slope, 0.0)
     store_scalars(dg, span, head, token, d_stored)
     if d_parameters is not None:
-        d_rate = tl.where(live, d_gate * gate, 0.0)
+        d_rate = tl.where(live, d_gate * by_rate, 0.0)
         tl.store(d_parameters + 2 * index, tl.sum(d_rate, 1, keep_dims=True))
         tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored, 1, keep_dims=True))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastweight.engines.delta.kernels.workspace import Vectors, load_row, square_window, store_row
-from fastweight.engines.kda.kernels.tables import HALVES, READS, STRADDLING, WRITES, look_up
+from fastweight.engines.delta.kernels.workspace import load_row, square_window, store_row
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
     BETA_SLOPE,
@@ -20,20 +19,11 @@ from fastweight.engines.kda.kernels.workspace import (
     KEY_NORM,
     QUERY_NORM,
     is_keys_pair,
-    is_reader,
     pair_betas,
     pair_norms,
     vectors_of,
 )
-from fastweight.tiles.bands import (
-    add_crossings,
-    decay_by_channel,
-    finite_gates,
-)
-from fastweight.tiles.decay import is_reset
-from fastweight.tiles.gates import Gates, activate_channel_gates
-from fastweight.tiles.layouts import tied, widened
-from fastweight.tiles.matmul import diagonal, matmul, pair_product, rounded
+from fastweight.tiles.matmul import diagonal, matmul, rounded
 from fastweight.tiles.norms import norm_backward, norm_factor
 from fastweight.tiles.scalars import Scalars, store_scalars
 from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
@@ -51,7 +41,7 @@ class _Work(NamedTuple):
 
 @triton.jit
 def _find_work(sequences: Sequences, SLICES: tl.constexpr, C: tl.constexpr) -> _Work:
-    pair, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.key_slice
+    pair, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.state_slice
     head, entry = pair % C.value_heads, pair // C.value_heads
     return _Work(
         chunk_span(sequences, entry, C.chunk), head, workspace_index(sequences, head, entry), column
@@ -100,123 +90,56 @@ def pair_gradients(
 @triton.jit
 def _state(states, work: _Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
     origin = states + work.index * (C.state_rows * C.state_width)
-    window = open_window(origin, C.state_width, C.value_dim, C.key_dim, C.value_slice, C.key_slice)
+    window = open_window(
+        origin, C.state_width, C.value_dim, C.key_dim, C.value_slice, C.state_slice
+    )
     return load_tile(window, first, work.column)
 
 
 @triton.jit
-def _load_channels(x: Strided, work: _Work, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    window = token_window(x, work.span, head, C.key_dim, C.chunk, C.key_slice)
-    return load_tile(window, 0, work.column).T
-
-
-@triton.jit
 def _store_channels(x: Strided, work: _Work, tile: tl.tensor, C: tl.constexpr) -> None:
-    window = token_window(x, work.span, work.head, C.key_dim, C.chunk, C.key_slice)
-    store_tile(window, 0, work.column, tile.to(window.origin.dtype.element_ty).T)
+    window = token_window(x, work.span, work.head, C.key_dim, C.chunk, C.state_slice)
+    store_tile(window, 0, work.column, tile)
 
 
 @triton.jit
-def _load_gates(
-    g: Strided, gates: Gates, work: _Work, like: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    stored = tied(_load_channels(g, work, work.head, C), like)
-    channels = (work.column + tl.arange(0, C.key_slice))[:, None]
-    present = (tl.arange(0, C.chunk) < work.span.length)[None, :]
-    return activate_channel_gates(gates, stored, work.head, channels, present, C)
-
-
-@triton.jit
-def channel_gradients(
-    q: Strided,
-    k: Strided,
-    g: Strided,
-    gates: Gates,
+def state_gradients(
     d_out: Strided,
     errors: Strided,
     dv: Strided,
     sequences: Sequences,
-    table,
     vectors,
-    d_pairs,
     states,
     d_states,
     query_shares: Strided,
     key_shares: Strided,
-    dg: Strided,
-    d_parameters,
+    d_writers: Strided,
+    overlaps,
     C: tl.constexpr,
 ) -> None:
-    """One program per entry, value head and slice of channels. Tiles are `[channels, tokens]`.
+    """What the readers and writers of a chunk's states get, before any decay and without beta.
 
-    A gate's gradient is the sum of the paths that cross it. `d_parameters` is
-    `[value heads, entries, 2, K]`: each chunk's share for `A_log` and `dt_bias`.
+    One program per entry, value head and slice of channels. `overlaps` are `sum(S ⊙ dS')`.
     """
-    work = _find_work(sequences, C.slices, C)
+    work = _find_work(sequences, C.state_slices, C)
     if work.span.length == 0:
         return
-    d_query = tl.zeros([C.key_slice, C.chunk], tl.float32)
+    d_query = tl.zeros([C.chunk, C.state_slice], tl.float32)
     d_key, d_writer = tl.zeros_like(d_query), tl.zeros_like(d_query)
-    overlap = tl.zeros([C.key_slice, C.key_slice], tl.float32)
+    overlap = tl.zeros([C.state_slice, C.state_slice], tl.float32)
     for first in tl.range(0, C.value_dim, C.value_slice, num_stages=C.stages):
         state, d_state = _state(states, work, first, C), _state(d_states, work, first, C)
         overlap = matmul(state.T, d_state, overlap)
-        d_query = matmul(state.T, _values(d_out, work, first, C).T, d_query)
-        d_key = matmul(state.T, _values(dv, work, first, C).T, d_key)
-        d_writer = matmul(d_state.T, _values(errors, work, first, C).T, d_writer)
+        d_query = matmul(_values(d_out, work, first, C), state, d_query)
+        d_key = matmul(_values(dv, work, first, C), state, d_key)
+        d_writer = matmul(_values(errors, work, first, C), d_state, d_writer)
     rows = vectors_of(vectors, work.index, C)
-    key_norm = load_row(rows, KEY_NORM)[None, :]
-    d_query *= load_row(rows, QUERY_NORM)[None, :]
-    d_key *= -key_norm
-    d_writer *= key_norm
-    carried = diagonal(overlap)
-
-    like = tl.dot(tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16))
-    gate = finite_gates(_load_gates(g, gates, work, d_key, C)[0])
-    query = _load_channels(q, work, work.head // C.group, C)
-    key = _load_channels(k, work, work.head // C.group, C)
-    carried *= tl.exp(tl.sum(gate.to(tl.float32), 1))
-    reads, writes = look_up(table, READS, C), look_up(table, WRITES, C)
-    read = decay_by_channel(gate, reads, C)
-    d_query *= read
-    d_key *= read
-    paths = d_query * widened(query, like, 0) + d_key * widened(key, like, 0)
-    d_gate = add_crossings(tl.broadcast_to(carried[:, None], paths.shape), paths, reads, C, True)
-    d_writer *= decay_by_channel(gate, writes, C)
-    paths, beta = d_writer * widened(key, like, 1), load_row(rows, BETA)[None, :]
-    own_slice = Vectors(rows.origin + work.column // C.key_slice * C.chunk, rows.token)
-    store_row(own_slice, FEEDS_STATE, tl.sum(paths, 0))
-    d_gate = add_crossings(d_gate, paths * beta, writes, C, True)
-    d_own = load_row(rows, D_OWN)[None, :]
-    d_key += d_writer * beta + d_own * widened(query, like, 2)
-    d_query += d_own * widened(key, like, 2)
-
-    for level in tl.range(C.levels, num_stages=1, disable_licm=True):
-        straddling = load_tile(square_window(d_pairs, work.index, 1, C), 0, 0)
-        straddling *= look_up(table, 2 * level + STRADDLING, C).to(straddling.dtype)
-        band, reader = look_up(table, 2 * level + HALVES, C), is_reader(level, C)[None, :]
-        factor = decay_by_channel(gate, band, C)
-        keys = rounded(widened(key, like, 3) * factor, C)
-        both = tl.where(reader, rounded(widened(query, like, 3) * factor, C), keys)
-        d_both = pair_product(keys, straddling, None, C)
-        d_query += tl.where(reader, d_both * factor, 0.0)
-        # A writer's two gradients are both its key's, and so share an accumulator.
-        d_keys = pair_product(both, straddling.T, tl.where(reader, 0.0, d_both), C)
-        d_key += d_keys * factor
-        paths = d_keys * keys + tl.where(reader, d_both * both, 0.0)
-        d_gate = add_crossings(d_gate, paths, band, C, C.pairs != "bf16")
-    _store_channels(query_shares, work, d_query, C)
-    _store_channels(key_shares, work, d_key, C)
-
-    log_gate, slope, by_rate = _load_gates(g, gates, work, d_gate, C)
-    live = (tl.arange(0, C.chunk) < work.span.length)[None, :] & ~is_reset(log_gate)
-    d_stored = tl.where(live, d_gate * slope, 0.0)
-    _store_channels(dg, work, d_stored, C)
-    if d_parameters is not None:
-        channels = work.column + tl.arange(0, C.key_slice)
-        cells, exists = d_parameters + work.index * (2 * C.key_dim) + channels, channels < C.key_dim
-        tl.store(cells, tl.sum(tl.where(live, d_gate * by_rate, 0.0), 1), exists)
-        tl.store(cells + C.key_dim, tl.sum(d_stored, 1), exists)
+    key_norm = load_row(rows, KEY_NORM)[:, None]
+    _store_channels(query_shares, work, d_query * load_row(rows, QUERY_NORM)[:, None], C)
+    _store_channels(key_shares, work, d_key * -key_norm, C)
+    _store_channels(d_writers, work, d_writer * key_norm, C)
+    channels = work.column + tl.arange(0, C.state_slice)
+    tl.store(overlaps + work.index * C.key_block + channels, diagonal(overlap))
 
 
 @triton.jit

@@ -15,6 +15,14 @@ from fastweight.engines.delta.kernels.workspace import (
     square_window,
     store_row,
 )
+from fastweight.engines.kda.kernels.blocks import (
+    BLOCK,
+    BLOCK_LEVELS,
+    gate_parts,
+    half_band,
+    is_reader,
+    straddles,
+)
 from fastweight.engines.kda.kernels.tables import HALVES, READS, WRITES, look_up
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
@@ -22,24 +30,20 @@ from fastweight.engines.kda.kernels.workspace import (
     KEY_NORM,
     QUERY_NORM,
     is_keys_pair,
-    is_reader,
     pair_betas,
     pair_norms,
-    straddles,
     vectors_of,
 )
-from fastweight.tiles.bands import (
-    decay_by_token,
-    finite_gates,
-)
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
-from fastweight.tiles.inverse import invert_unit_lower, split_lower
+from fastweight.tiles.inverse import invert_unit_lower, split_lower, with_blocks
 from fastweight.tiles.layouts import tied
 from fastweight.tiles.matmul import pair_product, rounded
-from fastweight.tiles.norms import norm_factor
+from fastweight.tiles.norms import factor_of_squares
 from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import Window, load_tile, store_tile, token_window
+
+_LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
@@ -49,8 +53,49 @@ def _slices(x: Strided, span: Span, head: tl.tensor, C: tl.constexpr) -> Window:
 
 @triton.jit
 def _norms(x: Strided, span: Span, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    rows = load_tile(token_window(x, span, head, C.key_dim, C.chunk, C.key_block), 0, 0)
-    return norm_factor(rows, C.normalize)
+    """A slice at a time, which leaves each row in few threads."""
+    squares = tl.zeros([C.chunk, C.key_slice], tl.float32)
+    for column in tl.static_range(0, C.key_block if C.normalize else 0, C.key_slice):
+        rows = load_tile(_slices(x, span, head, C), 0, column).to(tl.float32)
+        squares += rows * rows
+    return factor_of_squares(squares, C.normalize)
+
+
+@triton.jit
+def _decay(band: tl.tensor, gate: tl.tuple) -> tl.tensor:
+    """For a band of a chunk, or one for each of its blocks."""
+    total = None
+    for n in tl.static_range(len(gate)):
+        part = gate[n]
+        if len(band.shape) == 3:
+            part = part.reshape(band.shape[0], BLOCK, part.shape[1])
+        total = tl.dot(band, part, total)
+    return tl.exp2(total).reshape(gate[0].shape[0], gate[0].shape[1])
+
+
+@triton.jit
+def _operands(
+    query: tl.tensor, key: tl.tensor, factor: tl.tensor, LEVEL: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The keys, and the queries for readers with the keys for writers."""
+    both = tl.where(is_reader(LEVEL, C.chunk)[:, None], query, key)
+    return rounded(key * factor, C), rounded(both * factor, C)
+
+
+@triton.jit
+def _add_within_blocks(
+    pairs: tl.tensor, query: tl.tensor, key: tl.tensor, gate: tl.tuple, C: tl.constexpr
+) -> tl.tensor:
+    token = tl.arange(0, BLOCK)
+    for level in tl.static_range(BLOCK_LEVELS):
+        band = half_band(token[None, :, None], token[None, None, :], level)
+        factor = _decay(tl.where(band, 1.0, 0.0).to(tl.bfloat16).broadcast_to(pairs.shape), gate)
+        operands = _operands(query, key, factor, level, C)
+        keys = operands[0].reshape(C.blocks, BLOCK, C.key_slice)
+        both = operands[1].reshape(C.blocks, BLOCK, C.key_slice).permute(0, 2, 1)
+        wanted = tl.where(straddles(level, BLOCK), 1.0, 0.0)[None, :, :]
+        pairs += pair_product(keys, both, None, C) * wanted
+    return pairs
 
 
 @triton.jit(do_not_specialize=["keep_pairs"])
@@ -85,33 +130,41 @@ def prepare_channels(
     query_norm, key_norm = _norms(q, span, key_head, C) * scale, _norms(k, span, key_head, C)
     beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
 
+    bands = ()
+    for square in tl.static_range(C.bands):
+        bands += (look_up(table, square, C),)
     pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
-    for column in tl.range(0, C.key_block, C.key_slice, num_stages=1):
+    within_blocks = tl.zeros([C.blocks, BLOCK, BLOCK], tl.float32)
+    for column in tl.range(0, C.key_block, C.key_slice, num_stages=C.slice_stages):
         channels = column + tl.arange(0, C.key_slice)
         stored = load_tile(_slices(g, span, head, C), 0, column)
         query = load_tile(_slices(q, span, key_head, C), 0, column)
         key = load_tile(_slices(k, span, key_head, C), 0, column)
-        gate = finite_gates(
-            activate_channel_gates(gates, stored, head, channels[None, :], present, C)[0]
-        )
-        total = tl.sum(gate.to(tl.float32), 0)
-        tl.store(carries + index * C.key_block + channels, total if C.split_gate else tl.exp(total))
+        log_gate = activate_channel_gates(gates, stored, head, channels[None, :], present, C)[0]
+        whole, gate = gate_parts(log_gate, C)
+        total = tl.sum(whole, 0)
+        carry = total * _LN_2 if C.split_gate else tl.exp2(total)
+        tl.store(carries + index * C.key_block + channels, carry)
 
-        read = decay_by_token(gate, look_up(table, READS, C), C)
+        read = _decay(bands[READS], gate)
         query, key = tied(query, read).to(tl.float32), tied(key, read).to(tl.float32)
+        own += tl.sum(query * key, 1)
         store_tile(
             _slices(query_readers, span, head, C), 0, column, query * query_norm[:, None] * read
         )
-        store_tile(_slices(key_readers, span, head, C), 0, column, key * -key_norm[:, None] * read)
-        write = decay_by_token(gate, look_up(table, WRITES, C), C)
-        store_tile(_slices(writers, span, head, C), 0, column, key * key_norm[:, None] * write)
-        own += tl.sum(query * key, 1)
-        for level in tl.range(C.levels, num_stages=1):
-            factor = decay_by_token(gate, look_up(table, 2 * level + HALVES, C), C)
-            both = rounded(tl.where(is_reader(level, C)[:, None], query, key) * factor, C)
-            product = pair_product(rounded(key * factor, C), both.T, None, C)
-            pairs += tl.where(straddles(level, C), product, 0.0)
+        unit_key = key * key_norm[:, None]
+        store_tile(_slices(key_readers, span, head, C), 0, column, unit_key * read * -1.0)
+        store_tile(
+            _slices(writers, span, head, C), 0, column, unit_key * _decay(bands[WRITES], gate)
+        )
+        within_blocks = _add_within_blocks(within_blocks, query, key, gate, C)
+        for above in tl.static_range(C.bands - HALVES):
+            factor = _decay(bands[HALVES + above], gate)
+            keys, both = _operands(query, key, factor, BLOCK_LEVELS + above, C)
+            product = pair_product(keys, both.T, None, C)
+            pairs += product * tl.where(straddles(BLOCK_LEVELS + above, C.chunk), 1.0, 0.0)
 
+    pairs = with_blocks(pairs, within_blocks)
     pairs = tl.where(token[:, None] == token[None, :], own[:, None], pairs)
     pairs *= pair_norms(query_norm, key_norm, C)
     if keep_pairs != 0:

@@ -1,34 +1,30 @@
-"""The bands and masks of halving, as a table that a call fills once.
+"""The bands that span a whole chunk, as a table that a call fills once.
 
-Building one in registers at every level took a third of the instructions of those loops.
+From there a product takes them through shared memory. Built in registers, each would keep 16.
 """
 
 import triton
 import triton.language as tl
 
 from fastweight.engines.delta.kernels.workspace import square_window
-from fastweight.engines.kda.kernels.workspace import straddles
-from fastweight.tiles.bands import half_band, read_band, write_band
+from fastweight.engines.kda.kernels.blocks import BLOCK_LEVELS, half_band, read_band, write_band
 from fastweight.tiles.windows import load_tile, store_tile
 
-# The squares of the table, in bf16. Then each level has its band and its mask.
+# The squares of the table, in bf16. Each level of halving above a block's has one.
 READS = tl.constexpr(0)
 WRITES = tl.constexpr(1)
 HALVES = tl.constexpr(2)
-STRADDLING = tl.constexpr(3)
 
 
 @triton.jit
 def fill_table(table, C: tl.constexpr) -> None:
-    """One program per level, and one before them."""
-    level, like = tl.program_id(0) - 1, tl.zeros([C.chunk, C.chunk], tl.float32)
-    if level < 0:
-        first, second = read_band(0, like, C), write_band(0, like, C)
-    else:
-        first = half_band(1 << level, 0, like, C)
-        second = tl.where(straddles(level, C), 1.0, 0.0).to(tl.bfloat16)
-    store_tile(square_window(table, 2 * level + HALVES, 1, C), 0, 0, first)
-    store_tile(square_window(table, 2 * level + STRADDLING, 1, C), 0, 0, second)
+    """One program per square."""
+    square, token = tl.program_id(0), tl.arange(0, C.chunk)
+    rows, columns = token[:, None], token[None, :]
+    band = half_band(rows, columns, square - HALVES + BLOCK_LEVELS)
+    band = tl.where(square == WRITES, write_band(rows, columns), band)
+    band = tl.where(square == READS, read_band(rows, columns), band)
+    store_tile(square_window(table, square, 1, C), 0, 0, tl.where(band, 1.0, 0.0))
 
 
 @triton.jit

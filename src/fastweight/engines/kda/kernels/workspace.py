@@ -32,19 +32,6 @@ def is_keys_pair(C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def straddles(level: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The pairs on either side of the middle of a block of `2 << level` tokens."""
-    token = tl.arange(0, C.chunk)
-    return (token[:, None] ^ token[None, :]) >> level == 1
-
-
-@triton.jit
-def is_reader(level: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The tokens after the middle of such a block."""
-    return tl.arange(0, C.chunk) >> level & 1 != 0
-
-
-@triton.jit
 def pair_norms(query_norm: tl.tensor, key_norm: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return key_norm[:, None] * tl.where(is_keys_pair(C), key_norm[None, :], query_norm[None, :])
 

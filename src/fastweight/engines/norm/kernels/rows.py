@@ -91,7 +91,7 @@ def gated_norm_backward(
     shares,
     C: tl.constexpr,
 ) -> None:
-    """`shares` is `[programs, D]`: each one's part of the weight's gradient."""
+    """`shares` is `[D, programs]`: each one's part of the weight's gradient."""
     scale, d_scale = _load_weight(weight, C), tl.zeros([C.rows, C.columns], tl.float32)
     first, tiles = tl.program_id(0) * C.tiles, tl.cdiv(reveal(shape.rows), C.rows).to(tl.int32)
     for index in range(first, tl.minimum(first + C.tiles, tiles)):
@@ -111,5 +111,5 @@ def gated_norm_backward(
         _store(dx, tile, (d_unit - unit * along) * factor)
     if shares is not None:
         column = tl.arange(0, C.columns)
-        address = shares + tl.program_id(0).to(tl.int64) * C.width + column
+        address = shares + column.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
         tl.store(address, tl.sum(d_scale, 0), column < C.width)

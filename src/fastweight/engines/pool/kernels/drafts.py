@@ -12,10 +12,10 @@ from fastweight.engines.pool.kernels.layer import (
     convolve,
     gated_norm,
     keep_inputs,
+    key_rows,
     load_log_gates,
     own_channels,
     token_before,
-    unit_rows,
     value_channels,
 )
 from fastweight.engines.pool.kernels.slots import (
@@ -35,9 +35,11 @@ from fastweight.engines.pool.kernels.slots import (
 )
 from fastweight.engines.pool.storage import Storage
 from fastweight.runtime.constants import LARGEST_VALUE
+from fastweight.tiles.decay import RunningSum, decay_between, decay_from_start, exp, path_sum
 from fastweight.tiles.gates import Gates, load_beta
 from fastweight.tiles.inverse import invert_unit_lower, split_lower
-from fastweight.tiles.matmul import matmul, tf32_matmul
+from fastweight.tiles.matmul import matmul, tf32_operand
+from fastweight.tiles.norms import norm_factor
 from fastweight.tiles.pools import Indices, load_index
 from fastweight.tiles.sequences import Sequences, sequence_span
 from fastweight.tiles.spare import clear_spare_tokens
@@ -54,8 +56,14 @@ def _without_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _operand(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Of `_product`, which would truncate it."""
+    return tf32_operand(x) if C.coarse else x
+
+
+@triton.jit
 def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, C: tl.constexpr) -> tl.tensor:
-    return tf32_matmul(a, b, total) if C.coarse else matmul(a, b, total)
+    return tl.dot(a, b, total, input_precision="tf32") if C.coarse else matmul(a, b, total)
 
 
 @triton.jit
@@ -67,24 +75,25 @@ def _pair_scores(
     length: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """What each query and key reads of its ancestors' updates, and the sums of the paths' gates."""
-    token, paths = tl.arange(0, C.tokens), tl.where(related, 1.0, 0.0)
+    """What each query and key reads of its ancestors' updates, and the decays from the root."""
     if C.channel_gate:
+        token, paths = tl.arange(0, C.tokens), tl.where(related, 1.0, 0.0)
         scores = tl.zeros([C.tokens, C.tokens], tl.float32)
-        system, total = tl.zeros_like(scores), matmul(paths, gate)
+        system, read = tl.zeros_like(scores), exp(matmul(paths, gate))
         for writer in tl.range(length, num_stages=1):
             since = matmul(tl.where(token[None, :] > writer, paths, 0.0), gate)
-            written = tl.sum(tl.where(token[:, None] == writer, key, 0.0), 0)[None, :] * tl.exp(
-                since
-            )
+            written = tl.sum(tl.where(token[:, None] == writer, key, 0.0), 0)[None, :] * exp(since)
             is_writer = token[None, :] == writer
             scores = tl.where(is_writer, tl.sum(query * written, 1)[:, None], scores)
             system = tl.where(is_writer, tl.sum(key * written, 1)[:, None], system)
     else:
-        decay = tl.exp(matmul(paths, tl.where(token[:, None] > token[None, :], gate, 0.0)))
-        scores, system = _product(query, key.T, None, C) * decay, matmul(key, key.T) * decay
-        total = tl.sum(paths * gate.T, 1)[:, None]
-    return tl.where(related, scores, 0.0), tl.where(related, system, 0.0), total
+        total = path_sum(gate.reshape(C.tokens), related)
+        later = RunningSum(total.coarse[:, None], total.fine[:, None])
+        decay = decay_between(later, RunningSum(total.coarse[None, :], total.fine[None, :]), True)
+        query, key = _operand(query, C), _operand(key, C)
+        scores, system = _product(query, key.T, None, C), _product(key, key.T, None, C)
+        scores, system, read = scores * decay, system * decay, decay_from_start(later, True)
+    return tl.where(related, scores, 0.0), tl.where(related, system, 0.0), read
 
 
 @triton.jit
@@ -125,39 +134,45 @@ def draft_mixer(
     tl.store(kept_parents, before, (token < span.length) & (head == 0))
 
     gate = load_log_gates(gates, span, head, token, C)
-    query = unit_rows(qkv, weights, window, parents, place, span, token, 0, C) * scale
-    key = unit_rows(qkv, weights, window, parents, place, span, token, 1, C) + 0.0 * gate
-    gate, beta = _without_nan(gate), load_beta(gates, span, head, token, C.beta_ceiling)[0][:, None]
-    store_tile(
-        step_window(pool.keys, place, end, C.key_dim, C.tokens, C.key_block, C), pending, 0, key
-    )
+    beta = load_beta(gates, span, head, token, C.beta_ceiling)[0]
+    query = key_rows(qkv, weights, window, parents, place, span, token, 0, C)
+    key = key_rows(qkv, weights, window, parents, place, span, token, 1, C)
+    query *= norm_factor(query, True)[:, None] * scale
+    key = key * norm_factor(key, True)[:, None] + 0.0 * gate
+    gate = _without_nan(gate)
+    keys = step_window(pool.keys, place, end, C.key_dim, C.tokens, C.key_block, C)
+    store_tile(keys, pending, 0, key)
     store_tile(gate_window(pool, place, end, C.tokens, C), pending, 0, gate)
     related = ancestry(parents, place.sequence, C.tokens)
-    scores, system, total = _pair_scores(query, key, gate, related, span.length, C)
-    inverse = invert_unit_lower(split_lower(_without_nan(system * beta), tl.float32))
+    scores, system, read = _pair_scores(query, key, gate, related, span.length, C)
+    lower = split_lower(
+        _without_nan(system * beta[:, None]), tl.float16 if C.coarse else tl.float32
+    )
+    inverse, scores = invert_unit_lower(lower).to(tl.float32), _operand(scores, C)
 
     writers, earlier = pending_keys(pool, place, 0, pending, 16, C)
-    query, key = query * tl.exp(total), key * tl.exp(total)
-    query_scores = _product(query, writers.T, None, C)
-    key_scores = _product(key, writers.T, None, C)
-    query, key = query * tl.exp(earlier), key * tl.exp(earlier)
-    states = state_window(pool, place, C)
-    old = step_window(pool.updates, place, pending, C.value_dim, 16, C.value_block, C)
-    new = step_window(pool.updates, place, end, C.value_dim, C.tokens, C.value_block, C)
-    outputs = token_window(out, span, head, C.value_dim, C.tokens, C.value_block)
-    for column in tl.range(0, C.value_dim, C.value_block, num_stages=2):
-        state = load_tile(states, column, 0).to(tl.float32).T
-        updates = load_tile(old, 0, column)
-        channels, exists = value_channels(place, column + tl.arange(0, C.value_block), C)
-        value = convolve(qkv, weights, window, parents, place, span, token, channels, exists, C)
-        residual = (value - _product(key, state, _product(key_scores, updates, None, C), C)) * beta
-        o = _product(query, state, _product(query_scores, updates, None, C), C)
+    writers, earlier = _operand(writers, C), exp(earlier)
+    query, key = _operand(query * read, C), _operand(key * read, C)
+    query_scores = _operand(_product(query, writers.T, None, C), C)
+    key_scores = _operand(_product(key, writers.T, None, C), C)
+    query, key = _operand(query * earlier, C), _operand(key * earlier, C)
+    states = state_window(pool, place, C.draft_block, C)
+    old = step_window(pool.updates, place, pending, C.value_dim, 16, C.draft_block, C)
+    new = step_window(pool.updates, place, end, C.value_dim, C.tokens, C.draft_block, C)
+    outputs = token_window(out, span, head, C.value_dim, C.tokens, C.draft_block)
+    for column in tl.range(0, C.value_dim, C.draft_block, num_stages=2):
+        state, updates = load_tile(states, column, 0).to(tl.float32), load_tile(old, 0, column).T
+        channels, exists = value_channels(place, column + tl.arange(0, C.draft_block), C)
+        value = convolve(qkv, weights, window, parents, place, span, token, channels, exists, C).T
+        held = _product(state, key.T, _product(updates, key_scores.T, None, C), C)
+        o = _product(state, query.T, _product(updates, query_scores.T, None, C), C)
+        residual = (value - held) * beta[None, :]
         is_kept = tl.abs(residual) < _LARGEST
-        updates = matmul(inverse, tl.where(is_kept, residual, 0.0))
-        lost = tl.dot(related.to(tl.float16), tl.where(is_kept, 0.0, 1.0).to(tl.float16)) > 0
-        o = _product(scores, updates, o, C)
-        store_tile(new, pending, column, tl.where(lost, float("nan"), updates))
-        store_tile(outputs, 0, column, tl.where(lost, float("nan"), o))
+        updates = _product(_operand(tl.where(is_kept, residual, 0.0), C), inverse.T, None, C)
+        lost = tl.dot(tl.where(is_kept, 0.0, 1.0).to(tl.float16), related.to(tl.float16).T) > 0
+        o = _product(_operand(updates, C), scores.T, o, C)
+        store_tile(new, pending, column, tl.where(lost, float("nan"), updates).T)
+        store_tile(outputs, 0, column, tl.where(lost, float("nan"), o).T)
 
     tl.debug_barrier()  # other threads have stored these outputs, and have read the marks
     opening = load_tile(token_window(z, span, head, C.value_dim, C.tokens, C.value_width), 0, 0)

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.pool.kernels.slots import Place
+from fastweight.tiles.activations import sigmoid
 from fastweight.tiles.decay import floored
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_gate
-from fastweight.tiles.norms import norm_factor
 from fastweight.tiles.pools import Indices
 from fastweight.tiles.scalars import load_scalars, per_channel
 from fastweight.tiles.sequences import Span
@@ -74,7 +74,7 @@ def convolve(
         inputs = load_inputs(qkv, window, span, tokens, channels, exists, C)
         total += inputs * weight.to(tl.float32)
         tokens = token_before(parents, place.sequence, tokens)
-    return total * tl.sigmoid(total)
+    return total * sigmoid(total)
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def value_channels(
 
 
 @triton.jit
-def unit_rows(
+def key_rows(
     qkv: Strided,
     weights: Weights,
     window,
@@ -105,8 +105,7 @@ def unit_rows(
     C: tl.constexpr,
 ) -> tl.tensor:
     channels, exists = key_channels(place, PART, C)
-    rows = convolve(qkv, weights, window, parents, place, span, tokens, channels, exists, C)
-    return rows * norm_factor(rows, True)[:, None]
+    return convolve(qkv, weights, window, parents, place, span, tokens, channels, exists, C)
 
 
 @triton.jit
@@ -133,11 +132,14 @@ def keep_inputs(
     C: tl.constexpr,
 ) -> None:
     """Copy those tokens' inputs to the first `count` of those rows of a `[rows, D]` table."""
+    inputs = ()
+    for part in tl.static_range(3):  # the compiler moves no load past a store
+        own = own_channels(place, part, C)
+        inputs += (load_inputs(qkv, window, span, tokens, own[0], own[1], C),)
     for part in tl.static_range(3):
         own = own_channels(place, part, C)
-        inputs = load_inputs(qkv, window, span, tokens, own[0], own[1], C)
         cells = table + rows[:, None] * C.channels + own[0][None, :]
-        tl.store(cells, inputs, own[1][None, :] & (rows[:, None] < count))
+        tl.store(cells, inputs[part], own[1][None, :] & (rows[:, None] < count))
 
 
 @triton.jit
@@ -161,7 +163,7 @@ def gated_norm(
 ) -> tl.tensor:
     """Of `[tokens, all value channels]`."""
     columns, z = tl.arange(0, C.value_width)[None, :], z.to(tl.float32)
-    y = o * tl.rsqrt(tl.sum(o * o, 1) / C.value_dim + eps)[:, None] * tl.sigmoid(z)
+    y = o * tl.rsqrt(tl.sum(o * o, 1) * (1 / C.value_dim) + eps)[:, None] * sigmoid(z)
     if weights.norm is not None:
         y *= tl.load(weights.norm + columns, columns < C.value_dim, 0.0).to(tl.float32)
     return y * z if C.silu else y

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.pool.storage import DEFERRED, DRAFTED, PENDING, SIDE, Storage
-from fastweight.tiles.decay import decayed
+from fastweight.tiles.decay import decayed, exp
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.matmul import matmul
 from fastweight.tiles.pools import Indices, load_index
@@ -80,9 +80,9 @@ def gate_window(
 
 
 @triton.jit
-def state_window(pool: Storage, place: Place, C: tl.constexpr) -> Window:
+def state_window(pool: Storage, place: Place, ROWS: tl.constexpr, C: tl.constexpr) -> Window:
     origin = pool.states + place.index * (C.value_dim * C.key_dim)
-    return open_window(origin, C.key_dim, C.value_dim, C.key_dim, C.value_block, C.key_block)
+    return open_window(origin, C.key_dim, C.value_dim, C.key_dim, ROWS, C.key_block)
 
 
 @triton.jit
@@ -102,14 +102,14 @@ def pending_keys(
         gate = load_tile(gates, first + step, 0)
         total, since = total + gate, since + tl.where(steps < step, gate, 0.0)
     keys = load_tile(step_window(pool.keys, place, end, C.key_dim, ROWS, C.key_block, C), first, 0)
-    return keys * tl.exp(since), total
+    return keys * exp(since), total
 
 
 @triton.jit
 def fold_if_due(pool: Storage, place: Place, pending: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Returns how many steps are then pending."""
     if pending >= MOST_PENDING:
-        states = state_window(pool, place, C)
+        states = state_window(pool, place, C.value_block, C)
         for first in tl.range(0, pending, 16, num_stages=1):
             end = tl.minimum(first + 16, pending)
             keys, total = pending_keys(pool, place, first, end, 16, C)

@@ -1,7 +1,8 @@
 """One token's step, on a block of the state in registers.
 
-The block is `[values, K / line, line]`. Where keys are innermost, lines of 32 put a row into 8
-threads rather than 32, so its sums take few shuffles. Otherwise a line is a whole row.
+The block is `[K / line, values, line]`. Where keys are innermost, lines of 32 put a row into 8
+threads rather than 32, so its sums take few shuffles. Otherwise a line is a whole row. Loads and
+stores have the first two axes as one, since Triton releases spread three over threads differently.
 """
 
 from typing import NamedTuple
@@ -37,22 +38,50 @@ def _channels(work: StepWork, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _by_key(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return x.reshape(C.key_block // C.line, C.line)[None, :, :]
+    return x.reshape(C.key_block // C.line, C.line)[:, None, :]
 
 
 @triton.jit
 def _by_value(x: tl.tensor) -> tl.tensor:
-    return x[:, None, None]
+    return x[None, :, None]
 
 
 @triton.jit
-def locate_state(pool: Pool, row: tl.tensor, step: tl.tensor, work: StepWork, C: tl.constexpr):
+def _locate_state(pool: Pool, row: tl.tensor, step: tl.tensor, work: StepWork, C: tl.constexpr):
     """The block's addresses in one state, and which of them exist."""
-    lines = tl.arange(0, C.key_block // C.line)[None, :, None]
-    keys = C.line * lines + tl.arange(0, C.line)[None, None, :]
-    values = _by_value(_channels(work, C))
+    lines = tl.arange(0, C.key_block // C.line * C.value_block)[:, None]
+    keys = lines // C.value_block * C.line + tl.arange(0, C.line)[None, :]
+    values = work.column + lines % C.value_block
     inside = (keys < C.key_dim) & _exists(values, C)
     return state_addresses(pool, row, step, work.head, keys, values), inside
+
+
+@triton.jit
+def load_block(pool: Pool | None, work: StepWork, C: tl.constexpr) -> tl.tensor:
+    """Of the work's slot. Padding, and no pool, give zeros."""
+    if pool is None:
+        state = tl.zeros([C.key_block // C.line, C.value_block, C.line], tl.float32)
+    else:
+        address, inside = _locate_state(pool, work.slot, 0, work, C)
+        lines = tl.load(address, inside & work.is_real, 0.0).to(tl.float32)
+        state = lines.reshape(C.key_block // C.line, C.value_block, C.line)
+    return state
+
+
+@triton.jit
+def store_block(
+    pool: Pool,
+    row: tl.tensor,
+    step: tl.tensor,
+    state: tl.tensor,
+    wanted: tl.tensor,
+    work: StepWork,
+    C: tl.constexpr,
+    EVICTION: tl.constexpr = "",
+) -> None:
+    address, inside = _locate_state(pool, row, step, work, C)
+    lines = state.reshape(C.key_block // C.line * C.value_block, C.line)
+    tl.store(address, lines, inside & wanted, eviction_policy=EVICTION)
 
 
 @triton.jit
@@ -106,7 +135,7 @@ def _beta(gates: Gates, work: StepWork, token: tl.tensor, C: tl.constexpr) -> tl
 
 @triton.jit
 def _read(state: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(state * row, 1), 1)
+    return tl.sum(tl.sum(state * row, 0), 1)
 
 
 @triton.jit

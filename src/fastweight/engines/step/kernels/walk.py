@@ -8,9 +8,10 @@ import triton.language as tl
 
 from fastweight.engines.step.kernels.token import (
     keep_step,
-    locate_state,
+    load_block,
     locate_values,
     output_of,
+    store_block,
     take_step,
 )
 from fastweight.engines.step.kernels.work import StepWork, find_work
@@ -24,16 +25,6 @@ from fastweight.tiles.strided import Strided
 from fastweight.tiles.trees import is_on, path_to
 
 _MAX_TREE = tl.constexpr(MAX_TREE)
-
-
-@triton.jit
-def _first_state(pool: Pool | None, work: StepWork, C: tl.constexpr) -> tl.tensor:
-    if pool is None:
-        state = tl.zeros([C.value_block, C.key_block // C.line, C.line], tl.float32)
-    else:
-        address, inside = locate_state(pool, work.slot, 0, work, C)
-        state = tl.load(address, inside & work.is_real, 0.0).to(tl.float32)
-    return state
 
 
 @triton.jit
@@ -55,8 +46,7 @@ def _report(
         step = 0 if C.row_per_token else token
         wanted = (row >= C.first_row) & (row < reveal(snapshots.rows))
         wanted &= counts & (step < reveal(snapshots.steps))
-        cells, inside = locate_state(snapshots, row, step, work, C)
-        tl.store(cells, state, inside & wanted, eviction_policy="evict_first")  # the roots stay
+        store_block(snapshots, row, step, state, wanted, work, C, "evict_first")  # the roots stay
     if out is not None:
         output = output_of(state, q, work, token, C) * scale
         address, exists = locate_values(out, work, token, C)
@@ -83,7 +73,7 @@ def walk_block(
     log_gates: Pool | None = None,
 ) -> tl.tensor:
     """Report the first `length` tokens for a block of the state, and return it after the last."""
-    state = _first_state(pool if parents is None else None, work, C)
+    state = load_block(pool if parents is None else None, work, C)
     if parents is None:
         for token in range(length):
             state, step = take_step(state, k, v, gates, work, token, C)
@@ -99,7 +89,7 @@ def walk_block(
         for left in range(0 if out is None and snapshots is None else last, -1, -1):
             leaf = tl.where(left == 0, last, left - 1)
             if (left == 0) | ~is_on(reached | last_path, leaf):
-                state, path = _first_state(pool, work, C), path_to(parents, work.sequence, leaf)
+                state, path = load_block(pool, work, C), path_to(parents, work.sequence, leaf)
                 for token in range(leaf + 1):
                     if is_on(path, token):
                         state = take_step(state, k, v, gates, work, token, C)[0]
@@ -163,8 +153,6 @@ def walk_tokens(
         log_gates,
     )
     if C.writes_back:
-        address, inside = locate_state(pool, work.slot, 0, work, C)
-        tl.store(address, state, inside & work.is_real)
+        store_block(pool, work.slot, 0, state, work.is_real, work, C)
     if final is not None:
-        cells, exist = locate_state(final, work.sequence, 0, work, C)
-        tl.store(cells, state, exist)
+        store_block(final, work.sequence, 0, state, True, work, C)
