@@ -67,10 +67,10 @@ def _pool(is_kda, heads, drafts, is_tree, **options):
     )
 
 
-def _runner(pool):
+def _runner(pool, model):
     """A request's row in the server's table is its slot."""
     runner = mock.MagicMock(device=DEVICE.type, dtype=torch.bfloat16, is_draft_worker=False)
-    runner.server_args.enable_mis = False
+    runner.model, runner.server_args.enable_mis = model, False
     runner.spec_algorithm.supports_ragged_verify.return_value = False
     runner.model_config.hf_config = runner.model_config.hf_text_config = SimpleNamespace()
     runner.req_to_token_pool.size = SLOTS
@@ -95,16 +95,6 @@ class Worker:
         load_plugins()
         self.is_kda, self.randn, self.free = model != "gdn", Noise(0, DEVICE), iter(range(1, SLOTS))
         self.pool = _pool(self.is_kda, heads, drafts, is_tree, **options)
-        module = kda_backend if self.is_kda else gdn_backend
-        choice = LinearAttnBackends(
-            *(LinearAttnKernelBackend[x] for x in ("TRITON", prefill, "TRITON"))
-        )
-        with mock.patch.object(module, "bound_linear_attn_backends", return_value=choice):
-            kind = module.KDAAttnBackend if self.is_kda else module.GDNAttnBackend
-            self.backend = kind(_runner(self.pool))
-        self.backend.prefill_graph_max_seqs = 4
-        self.backend.kernel_dispatcher.supports_packed_decode_safe_gate = True  # as with CUDA
-        self.backend.topk = 2 if is_tree else 1
         key_heads, heads = heads[self.is_kda], heads[1]
         self.heads, self.gates = heads, heads * DIM if self.is_kda else heads
         weight = self.randn((2 * key_heads + heads) * DIM, WIDTH).bfloat16() / 2
@@ -116,6 +106,16 @@ class Worker:
             dt_bias=dt_bias,
             lower_bound=bound,
         )
+        module = kda_backend if self.is_kda else gdn_backend
+        choice = LinearAttnBackends(
+            *(LinearAttnKernelBackend[x] for x in ("TRITON", prefill, "TRITON"))
+        )
+        with mock.patch.object(module, "bound_linear_attn_backends", return_value=choice):
+            kind = module.KDAAttnBackend if self.is_kda else module.GDNAttnBackend
+            self.backend = kind(_runner(self.pool, self.layer))
+        self.backend.prefill_graph_max_seqs = 4
+        self.backend.kernel_dispatcher.supports_packed_decode_safe_gate = True  # as with CUDA
+        self.backend.topk = 2 if is_tree else 1
 
     def state_at(self, slot):
         cache = self.pool.mamba_cache

@@ -83,9 +83,9 @@ def test_prefill_writes_to_the_servers_buffer(only_ours):
     assert out.isfinite().all()
 
 
-def test_the_warm_up_compiles_all_of_prefill(only_ours, triton_backend):
-    worker = Worker("gdn")
-    worker.backend.prewarm_flashinfer_extend(worker.layer)
+@pytest.mark.parametrize("model", ["gdn", "bounded kda"])
+def test_starting_compiles_all_of_prefill(only_ours, triton_backend, model):
+    worker = Worker(model)
     assert not worker.pool.mamba_cache.temporal.any()
     known, requests = set(compile.KERNELS), [Request(worker), Request(worker)]
     worker.prefill((requests[0], 3))

@@ -41,8 +41,8 @@ def _prefill(tokens: rules.Tokens, gate: rules.Gate | None, call: Call) -> Tenso
     return out
 
 
-class _Steps:
-    """Decoding and verifying, for both gates."""
+class _Kernel:
+    """What both gates share."""
 
     _is_kda: bool
     _recurrent_kwargs: Call = {}  # noqa: RUF012 (the server's own attribute replaces it)
@@ -85,8 +85,22 @@ class _Steps:
         drafts = {name: call.get(name) for name in _OF_DRAFTS}
         return self._update(call, disable_state_update=True, **drafts)
 
+    @torch.no_grad()
+    def warm_up(self, layer: Any, pool: Tensor, dtype: torch.dtype) -> None:
+        """Compile the prefill kernels, with and without checkpoints. The one slot is padding."""
+        keys = pool.new_zeros(1, 1, layer.num_k_heads, layer.head_k_dim, dtype=dtype)
+        values = keys.new_zeros(1, 1, layer.num_v_heads, layer.head_v_dim)
+        gates = (keys.new_zeros(1, x.numel()) for x in (layer.dt_bias, layer.A_log))
+        offsets = torch.arange(2, dtype=torch.int32, device=pool.device)
+        call = {"ssm_states": pool, "cache_indices": offsets[:1] - 1, "query_start_loc": offsets}
+        tracked = {"track_state": pool[:1].float().clone(), "track_chunk_idx": offsets[:1]}
+        tokens = keys, keys, values, *gates
+        gate = layer.A_log, layer.dt_bias, layer.lower_bound, False
+        for more in {}, tracked:
+            _prefill(tokens, gate, call | more)
 
-class FastweightGDNKernel(_Steps, TritonGDNKernel):  # type: ignore[misc]
+
+class FastweightGDNKernel(_Kernel, TritonGDNKernel):  # type: ignore[misc]
     _is_kda = False
     defers_prefill_gates = True
 
@@ -99,20 +113,8 @@ class FastweightGDNKernel(_Steps, TritonGDNKernel):  # type: ignore[misc]
             return _prefill((q, k, v, call["a"], call["b"]), _gate(call), call), None, None
         return _prefill((q, k, v, g, beta), None, call), None, None
 
-    def warm_up(self, layer: Any, pool: Tensor, dtype: torch.dtype) -> None:
-        """Compile the prefill kernels, with and without checkpoints. The one slot is padding."""
-        keys = pool.new_zeros(1, 1, layer.num_k_heads, layer.head_k_dim, dtype=dtype)
-        values = keys.new_zeros(1, 1, layer.num_v_heads, layer.head_v_dim)
-        gates = keys.new_zeros(1, layer.num_v_heads)
-        offsets = torch.arange(2, dtype=torch.int32, device=pool.device)
-        call = {"ssm_states": pool, "cache_indices": offsets[:1] - 1, "query_start_loc": offsets}
-        call |= {"a": gates, "b": gates, "A_log": layer.A_log, "dt_bias": layer.dt_bias}
-        tracked = {"track_state": pool[:1].float().clone(), "track_chunk_idx": offsets[:1]}
-        for more in {}, tracked:
-            self.extend(keys, keys, values, None, None, **call, **more)
 
-
-class FastweightKDAKernel(_Steps, TritonKDAKernel):  # type: ignore[misc]
+class FastweightKDAKernel(_Kernel, TritonKDAKernel):  # type: ignore[misc]
     _is_kda = True
 
     def extend(

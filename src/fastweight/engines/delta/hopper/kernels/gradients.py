@@ -295,13 +295,20 @@ def _row_dot(x: gl.tensor, tile) -> gl.tensor:
 
 
 @jit
+def _after(total: gl.tensor, x: gl.tensor, i: gl.tensor) -> gl.tensor:
+    """x, but `total` is complete first. ptxas 13 would add to it later, and spill the terms."""
+    return gl.where(pinned(i) < 0, gl.sum(total, 1), x)
+
+
+@jit
 def _overlap(tiles: Tiles) -> gl.tensor:
     """`sum(state * d_state)`, as the trace of a product."""
     started = wgmma.start(unhoisted(tiles.state, 0), transposed(unhoisted(tiles.d_state, 0)))
     product = wgmma.finish(
         wgmma.start_add(unhoisted(tiles.state, 1), transposed(unhoisted(tiles.d_state, 1)), started)
     )
-    diagonal = row_index(SQUARE)[:, None] == column_index(64, SQUARE)[None, :]
+    column = column_index(64, SQUARE)[None, :]  # as in `on_or_below`, and not hoisted
+    diagonal = pinned(row_index(SQUARE))[:, None] - (column & 6) == column & 57
     return gl.sum(gl.sum(gl.where(diagonal, product, 0.0), 1), 0)
 
 
@@ -354,7 +361,8 @@ def _meet_states(
                 weight = gl.exp2(gate) * query_norm * scale
                 d_query = add_now(d_query, read, weight[:, None])
                 mbarriers.wait(barriers.keys_full, task)
-                store_row(sums, QUERY_READS_STATE, _row_dot(read, tiles.query) * weight)
+                paths = _row_dot(read, tiles.query) * weight
+                store_row(sums, QUERY_READS_STATE, _after(d_query, paths, i))
 
                 mbarriers.wait(barriers.d_state_full, i)
                 store_row(sums, CARRIED, _overlap(tiles))
@@ -362,7 +370,8 @@ def _meet_states(
                 mbarriers.arrive(barriers.state_empty, i)
                 weight = -gl.exp2(gate) * key_norm
                 d_key = add_now(d_key, read, weight[:, None])
-                store_row(sums, KEY_READS_STATE, _row_dot(read, tiles.key) * weight)
+                paths = _row_dot(read, tiles.key) * weight
+                store_row(sums, KEY_READS_STATE, _after(d_key, paths, i))
 
                 written = _through(tiles.errors, i, tiles.d_state)
                 mbarriers.arrive(barriers.d_state_empty, i)
@@ -435,5 +444,5 @@ def fused_gradients(
             (_load, (tiles, barriers, sources, sequences, slab, C)),
         ],
         [4, 1],
-        [232, 40],
+        [208, 40],
     )
