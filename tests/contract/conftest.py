@@ -24,8 +24,8 @@ _FUSED = {"fused": True, "state_v_first": True}
 # Options that take other paths: changes to the case, and then to the arguments.
 _VARIANTS = {
     "fused": ("chunk_gated_delta_rule", _FUSED, {}),
-    "fused kda": ("fused_recurrent_kda", _FUSED, {}),
     # With two heads, the gradients that have one number for each can be near zero by chance.
+    "fused kda": ("fused_recurrent_kda", _FUSED | {"value_heads": 3}, {}),
     "bounded kda": ("chunk_kda", _FUSED | {"lower_bound": -5.0, "value_heads": 3}, {}),
     "sigmoid norm": ("rms_norm_gated", {}, {"activation": "sigmoid", "weight": None}),
     "drafts of kda": ("serve_gated_delta_mixer", {"draft": True, "channel_gate": True}, {}),

@@ -68,7 +68,7 @@ def test_no_recompile(subject, backend, monkeypatch, packed):
     import triton
 
     lengths = 1, 2, 15, 16, 17, 63, 64, 256, 1000, 8192
-    if subject.family == "serving" or "kda" in subject.name:  # trees, and gradients in Python
+    if subject.family == "serving":  # trees
         lengths = 1, 2, 3, 4, 15, 16, 17, 32, 33, 64
     subject.run(subject.make((60, 60), packed=packed))
     compiled = []
@@ -77,8 +77,7 @@ def test_no_recompile(subject, backend, monkeypatch, packed):
     )
     for length in lengths:
         for number in 1, 2, 3, 16, 70:
-            if "kda" not in subject.name or not packed or number * length < 100:
-                subject.run(subject.make([length] * number, packed=packed))
+            subject.run(subject.make([length] * number, packed=packed))
     assert compiled == []
 
 

@@ -31,10 +31,10 @@ def test_any_gate(subject, backend):
 def test_deterministic(variant, backend):
     """Only a GPU has races, which show on a large grid."""
     many = 1 if backend == "torch" else 40
-    longest = 60 if variant.family in ("serving", "recurrent") else 300
+    longest = (
+        60 if variant.family in ("serving", "recurrent") or "draft" in variant.changes else 300
+    )
     arguments = variant.make((longest, 37, 1) * many if ON_GPU else (3,))
-    if ON_GPU and "kda" in variant.name:  # whose gradients take a packed batch a token at a time
-        arguments = variant.make((9,) * 3 * many, packed=False)
     cotangents = variant.cotangents(arguments)
     first = variant.run(arguments, cotangents=cotangents)
     for _ in range(29 if ON_GPU else 1):

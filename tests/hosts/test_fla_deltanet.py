@@ -7,7 +7,7 @@ import torch
 from support.helpers import DEVICE, ON_GPU, offsets
 
 import fastweight
-from fastweight.bench import layer_peers
+from fastweight.bench import layer_peers, stack
 from fastweight.nn import GatedDeltaNet, KimiDeltaAttention
 from fastweight.testing.accuracy import relative_errors
 from fastweight.testing.layer import MIXER, LayerCase
@@ -115,3 +115,16 @@ def test_bench_gives_fla_the_same_mixer():
     )
     expected, _ = fastweight.gated_delta_mixer(**arguments)
     assert_agree({"y": layer_peers.of_fla()[MIXER](**arguments)}, {"y": expected})
+
+
+def test_bench_puts_fla_into_the_same_model():
+    qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    sizes = {name: 16 if size > 24 else 1 for name, size in stack._SIZES.items()}
+    config = qwen.Qwen3_5TextConfig(vocab_size=1, **sizes | {"num_hidden_layers": 4})
+    torch.manual_seed(0)
+    model = qwen.Qwen3_5TextModel(config).to(DEVICE)
+    for task, _ in stack._tasks(model, torch.randn(2, 3, 16, device=DEVICE)).values():
+        with fastweight.patch_transformers():
+            expected = task()
+        with stack._with_fla(qwen):
+            assert_agree({"y": task()}, {"y": expected})

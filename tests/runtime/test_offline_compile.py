@@ -128,3 +128,15 @@ offline.main("sm_90", '{"operator": "chunk_gated_delta_rule", "fused": true}')
     done = python("-c", script)
     assert "failed" in done.stderr
     assert {entry["kernel"] for entry in json.loads(done.stdout)} >= KERNELS
+
+
+def test_kernels_compile_while_a_server_watches_the_compiler():
+    script = """
+import triton
+from support import offline
+
+triton.knobs.runtime.jit_post_compile_hook = lambda **event: None
+offline.main("sm_90", '{"operator": "rms_norm_gated"}')
+"""
+    report = json.loads(python("-c", script).stdout)
+    assert {entry["kernel"] for entry in report} == {"gated_norm", "gated_norm_backward"}

@@ -1,6 +1,7 @@
 """A whole Qwen3.5 model from transformers, with each contender between its layers' projections."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import statistics
@@ -24,6 +25,7 @@ _FUNCTIONS = (
     *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
     *("causal_conv1d_fn", "causal_conv1d_update"),
 )
+_OF_THE_RULE = "g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"
 _FLOOR = "no mixer"
 _GENERATED = 16  # tokens
 _ROUNDS = 5
@@ -57,7 +59,11 @@ def _with_fla(qwen: Any) -> Iterator[None]:
     def norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
         return operators[NORM](x, gate, module.weight, module.variance_epsilon)
 
-    rules = (load(DeltaCase((), recurrent=form)) for form in (False, True))
+    def rule(operator: Any, *tokens: Tensor, **options: Any) -> Any:
+        """The model also passes on its own keywords."""
+        return operator(*tokens, **{name: options[name] for name in _OF_THE_RULE})
+
+    rules = (functools.partial(rule, load(DeltaCase((), recurrent=x))) for x in (False, True))
     functions: Any = dict(zip(_FUNCTIONS, (*rules, convolve, update), strict=True))
     with (
         mock.patch.multiple(qwen, **functions),

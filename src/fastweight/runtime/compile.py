@@ -48,19 +48,21 @@ class Variant(NamedTuple):
     starts_early: bool = False  # programmatic dependent launch: it waits for the kernel before it
 
 
-class _Constants:
-    """A config as a kernel sees it: every field is a compile-time constant."""
+class _Constants(str):
+    """A config as a kernel sees it: every field is a compile-time constant.
+
+    Its text is Triton's cache key, and goes into JSON if a compile hook is set, as servers do.
+    """
 
     def __init__(self, config: Any) -> None:
         from triton.language import constexpr
 
-        self._name = repr(config)
         for name, value in vars(config).items():
             constant = _Constants(value) if dataclasses.is_dataclass(value) else value
             setattr(self, name, None if value is None else constexpr(constant))
 
     def __repr__(self) -> str:
-        return self._name  # Triton's cache key
+        return str(self)
 
 
 _constants = functools.cache(_Constants)

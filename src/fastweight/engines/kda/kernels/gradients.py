@@ -23,6 +23,7 @@ from fastweight.engines.kda.kernels.workspace import (
     pair_norms,
     vectors_of,
 )
+from fastweight.tiles.layouts import arrived
 from fastweight.tiles.matmul import diagonal, matmul, rounded
 from fastweight.tiles.norms import norm_backward, norm_factor
 from fastweight.tiles.scalars import Scalars, store_scalars
@@ -69,18 +70,21 @@ def pair_gradients(
     work = _find_work(sequences, 1, C)
     if work.span.length == 0:
         return
+    rows = vectors_of(vectors, work.index, C)
+    kept = load_tile(square_window(pairs, work.index, 1, C), 0, 0)
+    query_norm, key_norm = load_row(rows, QUERY_NORM), load_row(rows, KEY_NORM)
+    beta = load_row(rows, BETA)
     by_key = tl.zeros([C.chunk, C.chunk], tl.float32)
     by_query = tl.zeros_like(by_key)
     for first in tl.range(0, C.value_dim, C.value_slice, num_stages=C.stages):
         error = _values(errors, work, first, C)
         by_key = matmul(_values(dv, work, first, C), error.T, by_key)
         by_query = matmul(error, _values(d_out, work, first, C).T, by_query)
-    rows, of_keys = vectors_of(vectors, work.index, C), is_keys_pair(C)
-    kept = load_tile(square_window(pairs, work.index, 1, C), 0, 0)
+    kept, of_keys = arrived(kept), is_keys_pair(C)
+    query_norm, key_norm, beta = arrived(query_norm), arrived(key_norm), arrived(beta)
     feeds = tl.sum(tl.where(of_keys, 0.0, by_query * kept), 1)
     store_row(rows, FEEDS_TOKENS, feeds - tl.sum(tl.where(of_keys, by_key * kept, 0.0), 0))
-    factors = pair_norms(load_row(rows, QUERY_NORM), load_row(rows, KEY_NORM), C)
-    factors *= pair_betas(load_row(rows, BETA), C)
+    factors = pair_norms(query_norm, key_norm, C) * pair_betas(beta, C)
     gradient = tl.where(of_keys, by_key * -factors, by_query * factors)
     store_row(rows, D_LOG_BETA, diagonal(by_key))
     store_row(rows, D_OWN, diagonal(gradient))
@@ -124,6 +128,8 @@ def state_gradients(
     work = _find_work(sequences, C.state_slices, C)
     if work.span.length == 0:
         return
+    rows = vectors_of(vectors, work.index, C)
+    query_norm, key_norm = load_row(rows, QUERY_NORM), load_row(rows, KEY_NORM)
     d_query = tl.zeros([C.chunk, C.state_slice], tl.float32)
     d_key, d_writer = tl.zeros_like(d_query), tl.zeros_like(d_query)
     overlap = tl.zeros([C.state_slice, C.state_slice], tl.float32)
@@ -133,9 +139,8 @@ def state_gradients(
         d_query = matmul(_values(d_out, work, first, C), state, d_query)
         d_key = matmul(_values(dv, work, first, C), state, d_key)
         d_writer = matmul(_values(errors, work, first, C), d_state, d_writer)
-    rows = vectors_of(vectors, work.index, C)
-    key_norm = load_row(rows, KEY_NORM)[:, None]
-    _store_channels(query_shares, work, d_query * load_row(rows, QUERY_NORM)[:, None], C)
+    query_norm, key_norm = arrived(query_norm)[:, None], arrived(key_norm)[:, None]
+    _store_channels(query_shares, work, d_query * query_norm, C)
     _store_channels(key_shares, work, d_key * -key_norm, C)
     _store_channels(d_writers, work, d_writer * key_norm, C)
     channels = work.column + tl.arange(0, C.state_slice)

@@ -52,11 +52,19 @@ def _slices(x: Strided, span: Span, head: tl.tensor, C: tl.constexpr) -> Window:
 
 
 @triton.jit
-def _norms(x: Strided, span: Span, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _load_for_norms(x: Strided, span: Span, head: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A slice at a time, which leaves each row in few threads."""
-    squares = tl.zeros([C.chunk, C.key_slice], tl.float32)
+    slices = ()
     for column in tl.static_range(0, C.key_block if C.normalize else 0, C.key_slice):
-        rows = load_tile(_slices(x, span, head, C), 0, column).to(tl.float32)
+        slices += (load_tile(_slices(x, span, head, C), 0, column),)
+    return slices
+
+
+@triton.jit
+def _norms(slices: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    squares = tl.zeros([C.chunk, C.key_slice], tl.float32)
+    for n in tl.static_range(len(slices)):
+        rows = slices[n].to(tl.float32)
         squares += rows * rows
     return factor_of_squares(squares, C.normalize)
 
@@ -127,12 +135,13 @@ def prepare_channels(
         return
     index, token = workspace_index(sequences, head, span.entry), tl.arange(0, C.chunk)
     key_head, present = head // C.group, (token < span.length)[:, None]
-    query_norm, key_norm = _norms(q, span, key_head, C) * scale, _norms(k, span, key_head, C)
+    of_q, of_k = _load_for_norms(q, span, key_head, C), _load_for_norms(k, span, key_head, C)
     beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
-
     bands = ()
     for square in tl.static_range(C.bands):
         bands += (look_up(table, square, C),)
+    query_norm, key_norm = _norms(of_q, C) * scale, _norms(of_k, C)
+
     pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
     within_blocks = tl.zeros([C.blocks, BLOCK, BLOCK], tl.float32)
     for column in tl.range(0, C.key_block, C.key_slice, num_stages=C.slice_stages):

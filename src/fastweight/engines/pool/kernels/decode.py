@@ -14,6 +14,7 @@ from fastweight.engines.pool.kernels.layer import (
     keep_inputs,
     key_rows,
     load_log_gates,
+    rounded_product,
     value_channels,
 )
 from fastweight.engines.pool.kernels.slots import (
@@ -91,7 +92,8 @@ def _step(
     beta = load_beta(gates, span, place.head, row, C.beta_ceiling)[0][:, None]
     gate = load_log_gates(gates, span, place.head, row, C)
     writers, total = pending_keys(pool, place, 0, pending, MOST_PENDING, C)
-    squares = tl.join(tl.join(query * query, key * key), tl.join(query * key, key * key))
+    squares = rounded_product(tl.join(query, key), tl.join(query, key))
+    squares = tl.join(squares, rounded_product(tl.join(query, key), tl.join(key, key)))
     squares, products = tl.sum(squares, 1, keep_dims=True).split()
     query_norm, key_norm = tl.rsqrt(squares + _EPSILON).split()
     own = products.split()[0] * query_norm * key_norm
