@@ -137,7 +137,7 @@ LAYERS = {
 }
 
 
-DECODE_ONLY = "GatedDeltaProduct", "KimiDeltaAttention"  # their chunked operators are fla's
+DECODE_ONLY = ("GatedDeltaProduct",)  # its chunked operator is fla's
 
 
 def use_layer(layer):
