@@ -27,7 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-all",
         action="store_true",
-        help="without a GPU, skip no test of the Hopper kernels",
+        help="without a GPU, skip no test that can be interpreted or emulated",
     )
     parser.addoption(
         "--compile-all",

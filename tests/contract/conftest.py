@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support.backends import forcing
-from support.helpers import DEVICE, assert_within_bounds
+from support.backends import COSTLY, forcing
+from support.helpers import DEVICE, ON_GPU, assert_within_bounds
 
 from fastweight.testing.accuracy import random_cotangents
 from fastweight.testing.records import RECORDS
@@ -109,6 +109,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def backend(request, monkeypatch):
+    subject = next(x for x in request.node.callspec.params.values() if isinstance(x, Subject))
+    is_costly = request.param == "triton" and subject.family in COSTLY and not ON_GPU
+    is_wanted = request.config.getoption("emulate_all")
+    if is_costly and request.node.get_closest_marker("slow") and not is_wanted:
+        pytest.skip("needs a GPU, or --emulate-all")
     yield from forcing(request.param, monkeypatch)
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.backends import COSTLY
 from support.helpers import python
 
 from fastweight.runtime.device import TARGETS
@@ -32,6 +33,11 @@ def compile_offline(target, cases):
     return json.loads(python("-m", "support.offline", target, *map(json.dumps, cases)).stdout)
 
 
+def only_if_all_are_compiled(request):
+    if not request.config.getoption("compile_all"):
+        pytest.skip("needs --compile-all")
+
+
 def assert_sound(report, target):
     assert not [entry for entry in report if entry["shared"] > TARGETS[target].shared_memory]
     assert not [entry for entry in report if entry.get("races") or entry.get("miscompiled")]
@@ -42,6 +48,8 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
     """The first case goes to machine code. So do the others where they have wgmmas."""
+    if family in COSTLY and target not in ("sm_89", "sm_90"):
+        only_if_all_are_compiled(request)
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
         {"operator": name} | x for name, record in records for x in record.largest
@@ -82,7 +90,9 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
     ],
     ids=str,
 )
-def test_no_recompile_for_a_new_length_or_batch(layer):
+def test_no_recompile_for_a_new_length_or_batch(request, layer):
+    if RECORDS[(DELTA | layer)["operator"]].family in COSTLY:
+        only_if_all_are_compiled(request)
     lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
     cases = [
         DELTA | layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)
@@ -103,7 +113,8 @@ def test_serving_kernels_fit_and_compile_once(request, target):
     assert_sound(report, target)
 
 
-def test_the_forms_for_servers_fit_unserialised():
+def test_the_forms_for_servers_fit_unserialised(request):
+    only_if_all_are_compiled(request)
     cases = [{"for_servers": x} for x in ("updates", "prefill")]
     report = compile_offline("sm_90", [*cases, cases[1] | {"backend": "hopper"}])
     assert {entry["kernel"] for entry in report} >= {"walk_tokens", "scan_forward", "fused_forward"}

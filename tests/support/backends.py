@@ -8,6 +8,8 @@ from support.helpers import HAS_HOPPER, HAS_TRITON
 import fastweight
 from fastweight.engines.delta.config import fits_hopper
 
+COSTLY = "kda", "layer", "pool"  # families that a run without a GPU checks in part, to save time
+
 
 def forcing(name, monkeypatch):
     if name != "torch" and not HAS_TRITON:

@@ -20,6 +20,7 @@ from fastweight.tiles.scalars import load_scalars, per_channel
 from fastweight.tiles.strided import Strided, row_address
 
 _EPSILON = tl.constexpr(NORM_EPSILON)
+_NO_POLICY = tl.constexpr("")  # Triton 3.6 cannot take a plain string as a default
 
 
 class Step(NamedTuple):
@@ -77,7 +78,7 @@ def store_block(
     wanted: tl.tensor,
     work: StepWork,
     C: tl.constexpr,
-    EVICTION: tl.constexpr = "",
+    EVICTION: tl.constexpr = _NO_POLICY,
 ) -> None:
     address, inside = _locate_state(pool, row, step, work, C)
     lines = state.reshape(C.key_block // C.line * C.value_block, C.line)
