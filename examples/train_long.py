@@ -53,6 +53,7 @@ def main() -> None:
         dist.all_reduce(total)
         if rank == 0:
             print(f"step {step}: {total.item() / ranks:.4f} bits per byte", flush=True)
+    dist.barrier()  # gloo can abort if a process ends while a thread still holds its tensors
     dist.destroy_process_group()
 
 

@@ -48,7 +48,7 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
     """The first case goes to machine code. So do the others where they have wgmmas."""
-    if family in COSTLY and target not in ("sm_89", "sm_90"):
+    if family in COSTLY and target != "sm_89":
         only_if_all_are_compiled(request)
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
