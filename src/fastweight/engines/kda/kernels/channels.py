@@ -22,21 +22,14 @@ from fastweight.engines.kda.kernels.blocks import (
     straddles,
     write_band,
 )
-from fastweight.engines.kda.kernels.workspace import BETA, D_OWN, FEEDS_STATE, vectors_of
+from fastweight.engines.kda.kernels.workspace import BETA, D_OWN, FEEDS_STATE, Work, vectors_of
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, activate_channel_gates
 from fastweight.tiles.layouts import arrived, tied
 from fastweight.tiles.matmul import pair_product, rounded
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, open_window, store_tile, token_window
-
-
-class _Work(NamedTuple):
-    span: Span
-    head: tl.tensor  # a value head
-    index: tl.tensor  # in a workspace
-    column: tl.tensor  # the first key channel
 
 
 class _Block(NamedTuple):
@@ -66,7 +59,7 @@ def _summed(parts: tl.tuple, band: tl.tensor, total: tl.tensor | None) -> tl.ten
 
 
 @triton.jit
-def _load(x: Strided, work: _Work, head: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _load(x: Strided, work: Work, head: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tensor:
     window = token_window(x, work.span, head, C.key_dim, BLOCK, C.lane_slice)
     return load_tile(window, block * BLOCK, work.column)
 
@@ -77,7 +70,7 @@ def _load_inputs(
     k: Strided,
     g: Strided,
     d_writers: Strided,
-    work: _Work,
+    work: Work,
     block: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -97,20 +90,20 @@ def _turned(loaded: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store(x: Strided, work: _Work, block: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
+def _store(x: Strided, work: Work, block: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
     window = token_window(x, work.span, work.head, C.key_dim, BLOCK, C.lane_slice)
     store_tile(window, block * BLOCK, work.column, tile.to(window.origin.dtype.element_ty).T)
 
 
 @triton.jit
-def _row(vectors, work: _Work, row: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _row(vectors, work: Work, row: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The addresses of a block's part of it."""
     first = vectors_of(vectors, work.index, C).origin + (row * C.chunk + block * BLOCK)
     return first + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def _pairs(d_pairs, work: _Work, row: tl.tensor, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _pairs(d_pairs, work: Work, row: tl.tensor, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """A block of the square."""
     corner = d_pairs + work.index * (C.chunk * C.chunk) + (row * C.chunk + column) * BLOCK
     return load_tile(open_window(corner, C.chunk, BLOCK, BLOCK, BLOCK, BLOCK), 0, 0)
@@ -118,7 +111,7 @@ def _pairs(d_pairs, work: _Work, row: tl.tensor, column: tl.tensor, C: tl.conste
 
 @triton.jit
 def _activated(
-    stored: tl.tensor, gates: Gates, work: _Work, block: tl.tensor, C: tl.constexpr
+    stored: tl.tensor, gates: Gates, work: Work, block: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     channels = (work.column + tl.arange(0, C.lane_slice))[:, None]
     present = (tl.arange(0, BLOCK) + block * BLOCK < work.span.length)[None, :]
@@ -147,7 +140,7 @@ def _summarise(
     vectors,
     d_writers: Strided,
     passing: tl.tensor,
-    work: _Work,
+    work: Work,
     C: tl.constexpr,
 ) -> tl.tuple:
     """The fields of each `_Block`. `passing` has the paths from the incoming state."""
@@ -232,7 +225,7 @@ def channel_gradients(
     span = chunk_span(sequences, entry, C.chunk)
     if span.length == 0:
         return
-    work = _Work(span, head, workspace_index(sequences, head, entry), part * C.lane_slice)
+    work = Work(span, head, workspace_index(sequences, head, entry), part * C.lane_slice)
     channels = (work.column + tl.arange(0, C.lane_slice))[:, None]
     rows, columns = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     overlap = tl.load(overlaps + work.index * C.key_block + channels, channels < C.key_dim, 0.0)

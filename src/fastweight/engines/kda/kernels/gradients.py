@@ -3,8 +3,6 @@
 The norms are held constant, and value heads are kept apart, until `finish_gradients`.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -18,6 +16,7 @@ from fastweight.engines.kda.kernels.workspace import (
     FEEDS_TOKENS,
     KEY_NORM,
     QUERY_NORM,
+    Work,
     is_keys_pair,
     pair_betas,
     pair_norms,
@@ -33,24 +32,17 @@ from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, open_window, store_tile, token_window
 
 
-class _Work(NamedTuple):
-    span: Span
-    head: tl.tensor  # a value head
-    index: tl.tensor  # in a workspace
-    column: tl.tensor  # the first key channel
-
-
 @triton.jit
-def _find_work(sequences: Sequences, SLICES: tl.constexpr, C: tl.constexpr) -> _Work:
+def _find_work(sequences: Sequences, SLICES: tl.constexpr, C: tl.constexpr) -> Work:
     pair, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.state_slice
     head, entry = pair % C.value_heads, pair // C.value_heads
-    return _Work(
+    return Work(
         chunk_span(sequences, entry, C.chunk), head, workspace_index(sequences, head, entry), column
     )
 
 
 @triton.jit
-def _values(x: Strided, work: _Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _values(x: Strided, work: Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
     window = token_window(x, work.span, work.head, C.value_dim, C.chunk, C.value_slice)
     return load_tile(window, 0, first)
 
@@ -92,7 +84,7 @@ def pair_gradients(
 
 
 @triton.jit
-def _state(states, work: _Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _state(states, work: Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
     origin = states + work.index * (C.state_rows * C.state_width)
     window = open_window(
         origin, C.state_width, C.value_dim, C.key_dim, C.value_slice, C.state_slice
@@ -101,7 +93,7 @@ def _state(states, work: _Work, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store_channels(x: Strided, work: _Work, tile: tl.tensor, C: tl.constexpr) -> None:
+def _store_channels(x: Strided, work: Work, tile: tl.tensor, C: tl.constexpr) -> None:
     window = token_window(x, work.span, work.head, C.key_dim, C.chunk, C.state_slice)
     store_tile(window, 0, work.column, tile)
 

@@ -4,10 +4,13 @@ A chunk's *pairs* are one square for both readers. Below the diagonal, `[i, j]` 
 of token j. On and above it, `[j, i]` is what query i reads of token j.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from fastweight.engines.delta.kernels.workspace import Vectors, open_vectors
+from fastweight.tiles.sequences import Span
 
 # The rows of a buffer of vectors.
 QUERY_NORM = tl.constexpr(0)  # with the scale
@@ -18,6 +21,13 @@ D_OWN = tl.constexpr(4)  # the gradient of the diagonal of the pairs
 D_LOG_BETA = tl.constexpr(5)
 FEEDS_TOKENS = tl.constexpr(6)  # the part of beta's gradient that goes through the pairs
 FEEDS_STATE = tl.constexpr(7)  # and through the outgoing state: one row for each slice of channels
+
+
+class Work(NamedTuple):
+    span: Span
+    head: tl.tensor  # a value head
+    index: tl.tensor  # in a workspace
+    column: tl.tensor  # the first key channel
 
 
 @triton.jit
