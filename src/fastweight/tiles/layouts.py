@@ -49,3 +49,12 @@ def widened(x: tl.tensor, like: tl.tensor, USE: tl.constexpr) -> tl.tensor:
         identity = tied(tl.where(index[:, None] == index[None, :], 1.0, 0.0), like).to(x.dtype)
         x = tl.dot(x, identity, max_num_imprecise_acc=USE)
     return x
+
+
+@triton.jit
+def unfused(products: tl.tensor) -> tl.tensor:
+    """For a sum across warps. Fused into it, they would give each thread another total to store.
+
+    The compiler sees through this for squares.
+    """
+    return products + 0.0

@@ -36,7 +36,7 @@ from fastweight.engines.kda.kernels.workspace import (
 )
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
 from fastweight.tiles.inverse import invert_unit_lower, split_lower, with_blocks
-from fastweight.tiles.layouts import tied
+from fastweight.tiles.layouts import tied, unfused
 from fastweight.tiles.matmul import pair_product, rounded
 from fastweight.tiles.norms import factor_of_squares
 from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
@@ -92,18 +92,26 @@ def _operands(
 
 @triton.jit
 def _add_within_blocks(
-    pairs: tl.tensor, query: tl.tensor, key: tl.tensor, gate: tl.tuple, C: tl.constexpr
-) -> tl.tensor:
-    token = tl.arange(0, BLOCK)
+    levels: tl.tuple, query: tl.tensor, key: tl.tensor, gate: tl.tuple, C: tl.constexpr
+) -> tl.tuple:
+    token, added = tl.arange(0, BLOCK), ()
     for level in tl.static_range(BLOCK_LEVELS):
         band = half_band(token[None, :, None], token[None, None, :], level)
-        factor = _decay(tl.where(band, 1.0, 0.0).to(tl.bfloat16).broadcast_to(pairs.shape), gate)
+        band = tl.where(band, 1.0, 0.0).to(tl.bfloat16).broadcast_to(levels[level].shape)
+        factor = _decay(band, gate)
         operands = _operands(query, key, factor, level, C)
         keys = operands[0].reshape(C.blocks, BLOCK, C.key_slice)
         both = operands[1].reshape(C.blocks, BLOCK, C.key_slice).permute(0, 2, 1)
-        wanted = tl.where(straddles(level, BLOCK), 1.0, 0.0)[None, :, :]
-        pairs += pair_product(keys, both, None, C) * wanted
-    return pairs
+        added += (pair_product(keys, both, levels[level], C),)
+    return added
+
+
+@triton.jit
+def _straddling(levels: tl.tuple, FIRST: tl.constexpr, total: tl.tensor) -> tl.tensor:
+    """Add what is valid of each level's products."""
+    for n in tl.static_range(len(levels)):
+        total += levels[n] * tl.where(straddles(FIRST + n, total.shape[-1]), 1.0, 0.0)
+    return total
 
 
 @triton.jit(do_not_specialize=["keep_pairs"])
@@ -143,7 +151,12 @@ def prepare_channels(
     query_norm, key_norm = _norms(of_q, C) * scale, _norms(of_k, C)
 
     pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
-    within_blocks = tl.zeros([C.blocks, BLOCK, BLOCK], tl.float32)
+    blocks = tl.zeros([C.blocks, BLOCK, BLOCK], tl.float32)
+    within, between = (), ()  # a sum for each level
+    for _ in tl.static_range(BLOCK_LEVELS):
+        within += (blocks,)
+    for _ in tl.static_range(C.bands - HALVES):
+        between += (pairs,)
     for column in tl.range(0, C.key_block, C.key_slice, num_stages=C.slice_stages):
         channels = column + tl.arange(0, C.key_slice)
         stored = load_tile(_slices(g, span, head, C), 0, column)
@@ -151,13 +164,13 @@ def prepare_channels(
         key = load_tile(_slices(k, span, key_head, C), 0, column)
         log_gate = activate_channel_gates(gates, stored, head, channels[None, :], present, C)[0]
         whole, gate = gate_parts(log_gate, C)
-        total = tl.sum(whole, 0)
+        total = tl.sum(unfused(whole), 0)
         carry = total * _LN_2 if C.split_gate else tl.exp2(total)
         tl.store(carries + index * C.key_block + channels, carry)
 
         read = _decay(bands[READS], gate)
         query, key = tied(query, read).to(tl.float32), tied(key, read).to(tl.float32)
-        own += tl.sum(query * key, 1)
+        own += tl.sum(unfused(query * key), 1)
         store_tile(
             _slices(query_readers, span, head, C), 0, column, query * query_norm[:, None] * read
         )
@@ -166,14 +179,14 @@ def prepare_channels(
         store_tile(
             _slices(writers, span, head, C), 0, column, unit_key * _decay(bands[WRITES], gate)
         )
-        within_blocks = _add_within_blocks(within_blocks, query, key, gate, C)
+        within, added = _add_within_blocks(within, query, key, gate, C), ()
         for above in tl.static_range(C.bands - HALVES):
             factor = _decay(bands[HALVES + above], gate)
             keys, both = _operands(query, key, factor, BLOCK_LEVELS + above, C)
-            product = pair_product(keys, both.T, None, C)
-            pairs += product * tl.where(straddles(BLOCK_LEVELS + above, C.chunk), 1.0, 0.0)
+            added += (pair_product(keys, both.T, between[above], C),)
+        between = added
 
-    pairs = with_blocks(pairs, within_blocks)
+    pairs = with_blocks(_straddling(between, BLOCK_LEVELS, pairs), _straddling(within, 0, blocks))
     pairs = tl.where(token[:, None] == token[None, :], own[:, None], pairs)
     pairs *= pair_norms(query_norm, key_norm, C)
     if keep_pairs != 0:

@@ -14,7 +14,6 @@ from fastweight.engines.pool.kernels.layer import (
     keep_inputs,
     key_rows,
     load_log_gates,
-    rounded_product,
     value_channels,
 )
 from fastweight.engines.pool.kernels.slots import (
@@ -35,6 +34,7 @@ from fastweight.engines.pool.storage import Storage
 from fastweight.runtime.constants import NORM_EPSILON
 from fastweight.tiles.decay import exp
 from fastweight.tiles.gates import Gates, load_beta
+from fastweight.tiles.layouts import unfused
 from fastweight.tiles.pools import Indices
 from fastweight.tiles.sequences import Sequences, Span, sequence_span
 from fastweight.tiles.spare import clear_spare_tokens
@@ -92,10 +92,11 @@ def _step(
     beta = load_beta(gates, span, place.head, row, C.beta_ceiling)[0][:, None]
     gate = load_log_gates(gates, span, place.head, row, C)
     writers, total = pending_keys(pool, place, 0, pending, MOST_PENDING, C)
-    squares = rounded_product(tl.join(query, key), tl.join(query, key))
-    squares = tl.join(squares, rounded_product(tl.join(query, key), tl.join(key, key)))
+    SHARE: tl.constexpr = _EPSILON / C.key_block  # added here, it keeps the squares `unfused`
+    of_query, of_key = query * query + SHARE, key * key + SHARE
+    squares = tl.join(tl.join(of_query, of_key), tl.join(unfused(query * key), of_key))
     squares, products = tl.sum(squares, 1, keep_dims=True).split()
-    query_norm, key_norm = tl.rsqrt(squares + _EPSILON).split()
+    query_norm, key_norm = tl.rsqrt(squares).split()
     own = products.split()[0] * query_norm * key_norm
     query, key = query * query_norm, key * key_norm
 

@@ -158,19 +158,12 @@ def load_log_gates(
 
 
 @triton.jit
-def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """For a sum of one term per thread. Fused into it, each thread would get another total."""
-    return tl.fma(a, b, 0.0)
-
-
-@triton.jit
 def gated_norm(
     o: tl.tensor, z: tl.tensor, weights: Weights, eps: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """Of `[tokens, all value channels]`."""
     columns, z = tl.arange(0, C.value_width)[None, :], z.to(tl.float32)
-    mean_square = tl.sum(rounded_product(o, o), 1) * (1 / C.value_dim)
-    y = o * tl.rsqrt(mean_square + eps)[:, None] * sigmoid(z)
+    y = o * tl.rsqrt(tl.sum(o * o, 1) * (1 / C.value_dim) + eps)[:, None] * sigmoid(z)
     if weights.norm is not None:
         y *= tl.load(weights.norm + columns, columns < C.value_dim, 0.0).to(tl.float32)
     return y * z if C.silu else y
