@@ -12,7 +12,7 @@ from support.helpers import DEVICE, HAS_HOPPER, ON_GPU, assert_within_bounds
 from fastweight import use_backend
 from fastweight.runtime import backends, compile, plan
 from fastweight.runtime.compile import CompileError
-from fastweight.testing.check import backend_for
+from fastweight.testing.check import backend_for, check
 from fastweight.testing.records import RECORDS
 
 pytest.importorskip("triton")
@@ -137,3 +137,10 @@ def test_a_long_compile_is_announced_once(monkeypatch, caplog):
         for _ in range(2):
             plan.compile_kernels([mock.Mock(is_built=False)])
     assert ["compiling" in record.message for record in caplog.records] == [True]
+
+
+def test_check_fails_where_a_kernel_does_not_compile(refuse, capsys):
+    refuse(lambda kernel: True)
+    name = "fused_recurrent_gated_delta_rule_update"
+    assert not check([case_of(name)], DEVICE)
+    assert "FAILED (CompileWarning: fastweight is using its slower" in capsys.readouterr().out

@@ -26,6 +26,10 @@ class Declined(Exception):
     """A back end has no kernels for a call. Its text may have `{}` for the name that was forced."""
 
 
+class CompileWarning(UserWarning):
+    """A call has gone to a slower back end, as a kernel did not compile."""
+
+
 def require_width(q: Tensor, most: int) -> None:
     if q.shape[-1] > most:
         expected = f"a head size K of at most {most}, got {q.shape[-1]}"
@@ -33,8 +37,8 @@ def require_width(q: Tensor, most: int) -> None:
 
 
 @functools.cache
-def warn_once(backend: str, reason: str) -> None:
-    warnings.warn(f"fastweight is {_TITLES[backend]} back end: {reason}", stacklevel=1)
+def warn_once(backend: str, reason: str, kind: type[Warning] = UserWarning) -> None:
+    warnings.warn(f"fastweight is {_TITLES[backend]} back end: {reason}", kind, stacklevel=1)
 
 
 @functools.cache
@@ -136,7 +140,7 @@ class Engine(NamedTuple):
             except CompileError as error:
                 if requested != "auto":
                     raise
-                warn_once(backend, str(error))
+                warn_once(backend, str(error), CompileWarning)
         if self.compose:
             return self.compose(p, *others, forced)
         return in_pytorch(getattr(self.torch, job), p, *others, like=outputs(p, *others))

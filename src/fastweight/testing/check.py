@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastweight.runtime.backends import CompileWarning
 from fastweight.runtime.plan import look_up
 from fastweight.runtime.settings import BACKEND, use_backend
 from fastweight.testing.accuracy import bound, relative_errors
@@ -57,7 +59,9 @@ def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
 def _verdict(case: Case, device: torch.device) -> Verdict:
     start = time.monotonic()
     try:
-        return Verdict(*_compare(case, device), time.monotonic() - start)
+        with warnings.catch_warnings():  # or another back end would pass in a kernel's place
+            warnings.simplefilter("error", CompileWarning)
+            return Verdict(*_compare(case, device), time.monotonic() - start)
     except Exception as error:
         return Verdict(None, f"{type(error).__name__}: {error}", time.monotonic() - start)
 
