@@ -1,5 +1,8 @@
 """`fastweight.nn` in one process."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 from support.helpers import DEVICE, offsets
@@ -160,3 +163,43 @@ BAD = {
 def test_bad_arguments(message):
     with pytest.raises(ValueError, match=message):
         BAD[message]()
+
+
+def _kept_input(layer, x):
+    """Whether the output projection's input outlives the call, and all gradients."""
+    seen = []
+
+    def watched(module, heads, original=torch.nn.Linear.forward):
+        if module is layer.out_proj:
+            seen.append(weakref.ref(heads.untyped_storage()))
+        return original(module, heads)
+
+    with mock.patch.object(torch.nn.Linear, "forward", watched):
+        y, _ = layer(x, cu_seqlens=offsets(0, 2, 8))
+    is_kept, leaves = seen[0]() is not None, [p for p in layer.parameters() if p.requires_grad]
+    first, second = (
+        torch.autograd.grad(y, leaves, x, retain_graph=again) for again in (True, False)
+    )
+    assert all(map(torch.equal, first, second))
+    return is_kept, first
+
+
+@each_kind
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_output_projection_norms_again_rather_than_keep_its_input(kind, autocast):
+    layer, x = build(kind), inputs(1, 9, 24)
+    with torch.autocast(DEVICE.type, torch.bfloat16, autocast):
+        is_kept, gradients = _kept_input(layer, x)
+        layer.out_proj.register_forward_pre_hook(lambda *_: None)  # which might change the input
+        is_kept_for_hook, plain = _kept_input(layer, x)
+    assert (is_kept, is_kept_for_hook) == (False, True)
+    assert all(map(torch.equal, gradients, plain))
+
+
+def test_a_frozen_output_projection_keeps_nothing():
+    layer, x = build(), inputs(1, 9, 24)
+    gradients = _kept_input(layer, x)[1]
+    layer.out_proj.requires_grad_(False)
+    is_kept, others = _kept_input(layer, x)
+    assert not is_kept
+    assert all(map(torch.equal, others, gradients))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastweight.engines.conv.config import WIDTHS
 from fastweight.engines.mixer.operator import MIXER
+from fastweight.engines.mixer.projection import project
 from fastweight.integrations import packing
 from fastweight.integrations.patch import Function
 from fastweight.integrations.transformers_packing import Call, is_packed, layer_forward, marked
@@ -122,6 +123,6 @@ def mixer_forward(original: Function, norm_class: type, mask_padding: Function) 
         if cache is not None:
             cache.update_conv_state(qkv.mT, self.layer_idx, conv_kernel_size=self.conv_kernel_size)
             cache.update_recurrent_state(state, self.layer_idx)
-        return out_proj(y.flatten(2))
+        return project(out_proj, y)
 
     return forward

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastweight.distributed import chunk_gated_delta_rule, chunk_kda
 from fastweight.distributed.shard import Group
+from fastweight.engines.mixer.projection import project
 from fastweight.nn.foreign import Weights, read_gated_deltanet, read_kda
 from fastweight.nn.parts import Device, GatedRMSNorm, ShortConvolution, check_lengths_have_group
 from fastweight.ops.delta_arguments import checked_bound
@@ -180,11 +181,10 @@ class _Layer(nn.Module):
             y, state = gated_delta_mixer(
                 qkv, z, a, b, **self._of_mixer(), initial_state=initial_state, **batch
             )
-        else:
-            batch |= {"group": group, "lengths": lengths}
-            o, state = self._across_ranks(qkv, a, b, state_pair(initial_state), batch)
-            y = self.norm(o, z)
-        return self.out_proj(y.flatten(2)), state
+            return project(self.out_proj, y), state
+        batch |= {"group": group, "lengths": lengths}
+        o, state = self._across_ranks(qkv, a, b, state_pair(initial_state), batch)
+        return self.out_proj(self.norm(o, z).flatten(2)), state
 
     def _across_ranks(
         self, qkv: Tensor, a: Tensor, b: Tensor, states: MixerState, batch: dict[str, Any]

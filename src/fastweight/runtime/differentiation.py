@@ -147,11 +147,14 @@ class Differentiable:
         *ctx.options, ctx.has_final_state, ctx.forced = inputs[self._tensors :]
         ctx.set_materialize_grads(False)
 
+    def saved(self, ctx: Any) -> tuple[Any, tuple[Tensor, ...]]:
+        """The problem of an autograd node, and what it has kept."""
+        tensors = ctx.saved_tensors
+        return self.problem(*tensors[: self._tensors], *ctx.options), tensors[self._tensors :]
+
     def _differentiate(self, ctx: Any, d_out: Any, *d_rest: Any, run: Any = None) -> Results:
-        saved = ctx.saved_tensors
-        p = self.problem(*saved[: self._tensors], *ctx.options)
+        p, kept = self.saved(ctx)
         d_out = p.empty_results(False)[0].zero_() if d_out is None else d_out
         d_states = [d if ctx.has_final_state else None for d in d_rest[: self._returned - 1]]
-        kept = saved[self._tensors :]
         gradients = self.gradients(p, d_out, *d_states, *kept, ctx.forced, run=run)
         return (*gradients, *[None] * (len(p) + 2 - len(gradients)))

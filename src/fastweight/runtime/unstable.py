@@ -3,6 +3,7 @@
 Triton's are looked up on use, as importing this library does not import Triton.
 """
 
+import contextlib
 import contextvars
 import functools
 import importlib
@@ -68,6 +69,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module may do more than its `forward`."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     return any(getattr(module, kind, True) for kind in kinds)
+
+
+def replace_kept_input(out: Tensor, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+    """Of the `linear` that made `out`, unless it keeps none, or checkpointing or a hook has it."""
+    product = out.grad_fn.next_functions[0][0] if out.grad_fn else None
+    with contextlib.suppress(RuntimeError):
+        if type(product).__name__ == "MmBackward0" and hasattr(product, "_raw_saved_self"):
+            product._raw_saved_self.register_hooks(pack, unpack)  # type: ignore[union-attr]
 
 
 def in_forward_ad() -> bool:
