@@ -7,6 +7,7 @@ import torch
 from support.backends import COSTLY, forcing
 from support.helpers import DEVICE, ON_GPU, assert_within_bounds
 
+from fastweight.runtime.settings import BACKEND
 from fastweight.testing.accuracy import random_cotangents
 from fastweight.testing.records import RECORDS
 
@@ -20,6 +21,7 @@ _SIZES = {
     "recurrent": {"key_dim": 32, "value_dim": 16},
     "serving": {"key_dim": 32, "value_dim": 16},
 }
+_ON_HOPPER = "chunked", "kda"  # families. Theirs take heads of 128
 _FUSED = {"fused": True, "state_v_first": True}
 # Options that take other paths: changes to the case, and then to the arguments.
 _VARIANTS = {
@@ -66,7 +68,8 @@ class Subject(NamedTuple):
 
     def case(self, lengths=(3, 5), **changes):
         heads = {"heads": 2} if self.name.endswith("gla") else {}
-        sizes = _SIZES[self.family] | heads | self.changes
+        on_hopper = self.family in _ON_HOPPER and BACKEND.get() == "hopper"
+        sizes = ({} if on_hopper else _SIZES[self.family]) | heads | self.changes
         return RECORDS[self.name].case.but(lengths=tuple(lengths), **sizes | changes)
 
     def make(self, lengths=(3, 5), **changes):
@@ -102,7 +105,7 @@ def pytest_generate_tests(metafunc):
             runs = [
                 pytest.param(x, backend, id=f"{label}-{backend}")
                 for label, x in chosen.items()
-                for backend in ("torch", "triton", "hopper")[: 2 + (x.family == "chunked")]
+                for backend in ("torch", "triton", "hopper")[: 2 + (x.family in _ON_HOPPER)]
             ]
             metafunc.parametrize((fixture, "backend"), runs, indirect=["backend"])
 

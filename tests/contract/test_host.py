@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from support.helpers import assert_identical, with_spare_tokens
+from support.kda import assert_accurate_where_dA_log_vanishes
 
 from fastweight.runtime import checks
 from fastweight.testing.accuracy import INITIAL_PAIR, MIXER_STATES, differentiable
@@ -30,7 +31,9 @@ def test_a_graph_replays_with_new_lengths(variant, backend, tokens):
             arguments["accepted_token"].copy_(arguments["cu_seqlens"].diff() - 1)
         graph.replay()
         assert_identical(results, variant.run(arguments, cotangents=cotangents))
-    if tokens <= 128 or variant.family == "diagonal":
+    if variant.family == "recurrent" and "A_log" in arguments:
+        assert_accurate_where_dA_log_vanishes(arguments, results)
+    elif tokens <= 128 or variant.family == "diagonal":
         variant.assert_accurate(arguments, results)
 
 

@@ -63,9 +63,11 @@ def test_no_decay_for_32k_tokens():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "decay", "beta"), [(65537, 1, 1.0), (32768, 0, 1.0), (32768, 0, 1e-3)]
+    ("tokens", "decay", "beta"),
+    [(65537, 1, 1.0), (32768, 0, 1.0), (32768, 0, 1e-3), (32768, 1e-3, 1e-3)],
 )
-def test_at_the_head_size_of_the_hopper_kernels(hopper_backend, tokens, decay, beta):
-    arguments = make([tokens])
+@pytest.mark.parametrize("channel_gate", [False, True], ids=["gdn", "kda"])
+def test_at_the_head_size_of_the_hopper_kernels(hopper_backend, tokens, decay, beta, channel_gate):
+    arguments = make([tokens], channel_gate=channel_gate)
     arguments |= {"g": arguments["g"] * decay, "beta": arguments["beta"] * beta}
     assert_close_to_fp64_chunks(arguments, run(arguments))

@@ -5,8 +5,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import helpers
-from support.helpers import DEVICE, assert_accurate, assert_identical, assert_within_bounds, run
-from support.kda import make
+from support.helpers import (
+    DEVICE,
+    assert_accurate,
+    assert_identical,
+    assert_within_bounds,
+    offsets,
+    run,
+)
+from support.kda import assert_accurate_where_dA_log_vanishes, make
 from support.strategies import LENGTHS, SEEDS, quick
 
 from fastweight import chunk_kda, use_backend
@@ -18,11 +25,12 @@ each_dtype = pytest.mark.parametrize(
 FUSED = {"fused": True, "state_v_first": True}
 
 
+@pytest.mark.emulated
 @each_dtype
 @pytest.mark.parametrize(
     "options", [{}, FUSED, FUSED | {"lower_bound": -5.0}], ids=["given", "softplus", "bounded"]
 )
-def test_outputs_and_gradients(portable_backend, dtype, options):
+def test_outputs_and_gradients(backend, dtype, options):
     assert_accurate(make((0, 67, 0, 6), dtype=dtype, **options))
 
 
@@ -44,7 +52,7 @@ def test_pytorch_equals_the_token_loop_in_fp64(lengths, seed, heads, dims, optio
 @pytest.mark.slow
 @quick(8)
 @given(LENGTHS, SEEDS, st.sampled_from([0, 1, 30, 3000]), st.sampled_from(["bf16", "fp32"]))
-def test_any_packing_and_gate_strength(portable_backend, lengths, seed, strength, dtype):
+def test_any_packing_and_gate_strength(backend, lengths, seed, strength, dtype):
     arguments = make(lengths, dtype=dtype, seed=seed)
     assert_accurate(arguments | {"g": arguments["g"] * strength})
 
@@ -72,7 +80,7 @@ GATES = {
 
 @each_dtype
 @pytest.mark.parametrize("gates", GATES)
-def test_any_gate(portable_backend, dtype, gates):
+def test_any_gate(backend, dtype, gates):
     torch.manual_seed(0)
     length, change = GATES[gates]
     arguments = make([length], dtype=dtype)
@@ -83,7 +91,7 @@ def test_any_gate(portable_backend, dtype, gates):
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("bound", [None, -5.0])
 @pytest.mark.parametrize("shift", [-12.0, 0.0, 100.0])
-def test_raw_gates_of_a_fresh_layer(portable_backend, dtype, bound, shift):
+def test_raw_gates_of_a_fresh_layer(backend, dtype, bound, shift):
     arguments = make([40], dtype=dtype, lower_bound=bound, **FUSED)
     arguments["A_log"].copy_(torch.tensor([16.0, 1.0]).log())
     arguments["dt_bias"].mul_(1.3).sub_(4.6)
@@ -101,7 +109,7 @@ def test_no_decay_and_weak_decay_for_32k_tokens():
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_a_reset_leaves_no_trace(portable_backend, dtype):
+def test_a_reset_leaves_no_trace(backend, dtype):
     """Patched models keep packed samples apart by it."""
     arguments = make([40], dtype=dtype)
     arguments["g"][:, 21] = -torch.inf
@@ -112,7 +120,7 @@ def test_a_reset_leaves_no_trace(portable_backend, dtype):
     assert torch.equal(others["o"][:, 21:], results["o"][:, 21:])
 
 
-def test_a_nan_gate_is_not_hidden(portable_backend):
+def test_a_nan_gate_is_not_hidden(backend):
     arguments = make([9])
     arguments["g"][0, 3, 1, 5] = torch.nan
     o, _ = chunk_kda(**arguments)
@@ -121,12 +129,28 @@ def test_a_nan_gate_is_not_hidden(portable_backend):
 
 
 @each_dtype
-def test_beta_of_zero_one_and_two(portable_backend, dtype):
+def test_beta_of_zero_one_and_two(backend, dtype):
     arguments = make([70], dtype=dtype)
     assert_accurate(arguments | {"beta": (2 * arguments["beta"]).round()})
 
 
-def test_negative_eigenvalues_without_dt_bias(portable_backend):
+def test_one_key_repeated_with_a_small_beta(backend):
+    """Its gradient then comes from the kept pairs."""
+    assert_accurate(repeated_key("bf16", 0.2), slack=4)
+
+
+@pytest.mark.parametrize("bound", [None, -5.0])
+def test_raw_gates_in_bf16(backend, bound):
+    arguments = make([70], (1, 3), lower_bound=bound, **FUSED)
+    assert_accurate(arguments | {"g": arguments["g"].bfloat16()})
+
+
+def test_a_gradient_of_A_log_that_vanishes_by_chance(portable_backend):
+    arguments = make([8, 8], (1, 3), (32, 16), **FUSED) | {"cu_seqlens": offsets(0, 5, 8)}
+    assert_accurate_where_dA_log_vanishes(arguments, run(arguments))
+
+
+def test_negative_eigenvalues_without_dt_bias(backend):
     assert_accurate(make([70], **FUSED) | {"allow_neg_eigval": True, "dt_bias": None})
 
 
@@ -137,18 +161,18 @@ def repeated_key(dtype, beta):
 
 
 @each_dtype
-def test_one_key_repeated(portable_backend, dtype):
+def test_one_key_repeated(backend, dtype):
     assert_accurate(repeated_key(dtype, 0.99), slack=4)
 
 
 @pytest.mark.slow
 @each_dtype
-def test_one_key_reflected_stays_finite(portable_backend, dtype):
+def test_one_key_reflected_stays_finite(backend, dtype):
     assert all(x.isfinite().all() for x in run(repeated_key(dtype, 1.9)).values())
 
 
 @pytest.mark.parametrize("magnitude", [1e-12, 1e12])
-def test_bf16_keeps_its_range(portable_backend, magnitude):
+def test_bf16_keeps_its_range(backend, magnitude):
     arguments = make([70])
     arguments |= {name: arguments[name] * magnitude for name in ("v", "initial_state")}
     cotangents = {name: x / magnitude for name, x in random_cotangents(arguments).items()}

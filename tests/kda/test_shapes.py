@@ -14,7 +14,7 @@ from fastweight.testing.accuracy import random_cotangents
     [0, 1, 17, 33, *(pytest.param(n, marks=pytest.mark.slow) for n in [*range(2, 17), 63, 64, 65])],
 )
 @pytest.mark.parametrize("states", [False, True])
-def test_short_dense_batches(portable_backend, length, states):
+def test_short_dense_batches(backend, length, states):
     arguments = make([length] * 2, (1, 1), packed=False)
     arguments["g"] -= 0.1
     assert_accurate(
@@ -32,7 +32,7 @@ def test_short_dense_batches(portable_backend, length, states):
     ],
     ids=str,
 )
-def test_head_shapes(portable_backend, heads, dims, dtype):
+def test_head_shapes(backend, heads, dims, dtype):
     assert_accurate(make([3, 67], heads, dims, dtype, fused=True, state_v_first=heads[0] == 1))
 
 
@@ -40,11 +40,11 @@ def test_keys_too_long_for_the_kernels_go_to_pytorch():
     assert_accurate(make([40], dims=(300, 16)))
 
 
-def test_only_empty_sequences(portable_backend):
+def test_only_empty_sequences(backend):
     assert_accurate(make([0, 0], fused=True))
 
 
-def test_batch_invariance(portable_backend):
+def test_batch_invariance(backend):
     lengths = 70, 1, 33
     arguments = make(lengths, hard_share=0.02)
     cotangents = random_cotangents(arguments)
@@ -65,7 +65,7 @@ def test_batch_invariance(portable_backend):
             assert_identical(run(alone, cotangents=part(cotangents, n)), part(together, n))
 
 
-def test_the_recurrent_form_takes_long_sequences_and_gradients_by_chunks(portable_backend):
+def test_the_recurrent_form_takes_long_sequences_and_gradients_by_chunks(backend):
     long, short = make([70]), make([3])
     assert_identical(run(long, operator=fused_recurrent_kda), run(long))
     assert torch.equal(run(short, operator=fused_recurrent_kda)["dg"], run(short)["dg"])

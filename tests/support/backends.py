@@ -17,7 +17,9 @@ def forcing(name, monkeypatch):
     if name == "hopper":
         if not HAS_HOPPER:
             pytest.skip("needs a Hopper GPU")
-        monkeypatch.setattr("fastweight.engines.delta.hopper.backend.fits_hopper", _skip_if_unfit)
+        for engine in "delta", "kda":
+            module = f"fastweight.engines.{engine}.hopper.backend"
+            monkeypatch.setattr(f"{module}.fits_hopper", _skip_if_unfit)
     with fastweight.use_backend(name):
         yield name
 

@@ -5,6 +5,7 @@ it sees no race among a role's warps. Between roles it is as unkind as the hardw
 memory starts as NaN, copies land at the last moment, and a role runs as far ahead as it can.
 """
 
+import functools
 import random
 import sys
 import threading
@@ -197,17 +198,38 @@ def _product(a, b, total):
     return _tensor(_array(a) @ _array(b) + _array(total), tl.float32)
 
 
+def _in_flight(kind):
+    """A kernel without roles runs in its caller's thread."""
+    return vars(threading.current_thread()).setdefault(kind, [])
+
+
+def _async_load(tile, pointers, mask=None):
+    values = tl.load(pointers) if mask is None else tl.load(pointers, mask, 0.0)
+    tile.cells[...] = np.nan
+    _in_flight("loads").append((tile, values))
+
+
+def _commit_group():
+    _in_flight("groups").append(_in_flight("loads").copy())
+    _in_flight("loads").clear()
+
+
+def _wait_group(pending):
+    while len(_in_flight("groups")) > pending:
+        for tile, values in _in_flight("groups").pop(0):
+            tile.store(values)
+
+
 def _warpgroup_mma(a, b, total, use_acc=True, is_async=False):
     assert is_async
-    threading.current_thread().products.append(_Borrowed(a, b))
+    _in_flight("products").append(_Borrowed(a, b))
     total = total[0] if isinstance(total, list) else total
     return [_product(a, b, total if use_acc else tl.zeros_like(total))]  # no tensor until awaited
 
 
 def _warpgroup_mma_wait(pending, started):
-    role = threading.current_thread()
-    while len(role.products) > pending:
-        role.products.pop(0).give_back()
+    while len(_in_flight("products")) > pending:
+        _in_flight("products").pop(0).give_back()
     results = tuple(x[0] if isinstance(x, list) else x for x in started)
     return results[0] if len(results) == 1 else results
 
@@ -218,6 +240,7 @@ _INSTRUCTIONS = {
     "abs.f32": np.abs,
     "fma.rn.f16x2": lambda a, b, c: a.astype(np.float64) * b + c,
     "selp.b32": np.where,
+    "@p add.f32": lambda condition, total, x: np.where(condition, total + x, total),
     "shl.b32": lambda a: a,  # from bf16 to fp32
 }
 
@@ -235,15 +258,18 @@ class _Language(types.SimpleNamespace):
         return (lambda *_, **__: name) if name.endswith("Layout") else getattr(tl, name)
 
 
-def _jit(function):
+def _jit(function=None, **options):
+    if function is None:
+        return functools.partial(_jit, **options)
     function.__globals__["tl"] = tl  # the interpreter looks for it
-    return triton.jit(function)
+    return triton.jit(function, **options)
 
 
 def _nothing():
     pass
 
 
+tl.block_type.layout = None
 _to_tensor = interpreter_semantic.to_tensor
 sys.modules["fastweight.tiles.hopper.names"] = types.SimpleNamespace(
     jit=_jit,
@@ -266,6 +292,8 @@ sys.modules["fastweight.tiles.hopper.names"] = types.SimpleNamespace(
         expect=lambda barrier, size: barrier.cells[0].update(1, _number(size)),
     ),
     tma=types.SimpleNamespace(make_tensor_descriptor=_Descriptor, store_wait=_store_wait),
+    async_copy=types.SimpleNamespace(commit_group=_commit_group, wait_group=_wait_group),
+    async_load=_async_load,
     tma_load=_tma_load,
     tma_store=_tma_store,
     warpgroup_mma=_warpgroup_mma,

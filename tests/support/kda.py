@@ -1,7 +1,23 @@
 """Inputs for `chunk_kda`."""
 
 from support import helpers
+from torch.nn.functional import softplus
+
+from fastweight.runtime.settings import BACKEND
+from fastweight.testing.accuracy import bound, evaluate_exactly, random_cotangents
 
 
-def make(lengths=helpers.RAGGED, heads=(1, 2), dims=(64, 64), dtype="bf16", seed=0, **options):
+def make(lengths=helpers.RAGGED, heads=(1, 2), dims=None, dtype="bf16", seed=0, **options):
+    """By default with the smallest heads that the back end takes."""
+    dims = dims or ((128, 128) if BACKEND.get() == "hopper" else (64, 64))
     return helpers.make(lengths, heads, dims, dtype, seed, channel_gate=True, **options)
+
+
+def assert_accurate_where_dA_log_vanishes(arguments, results):
+    """For a softplus gate. That signed sum is then judged against the L2 norm of its terms."""
+    exact, dtype = evaluate_exactly(arguments, random_cotangents(arguments)), arguments["v"].dtype
+    raw = (arguments["g"] + arguments["dt_bias"].view(arguments["g"].shape[2:])).double().cpu()
+    terms, total = exact["dg"] * softplus(raw) / raw.sigmoid(), exact.pop("dA_log")
+    assert total.norm() < terms.norm() / 4
+    assert (results["dA_log"].cpu() - total).norm() <= bound("dA_log", dtype) * terms.norm()
+    helpers.assert_within_bounds({name: results[name] for name in exact}, exact, dtype)

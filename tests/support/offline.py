@@ -6,7 +6,7 @@ Each argument after the target holds changes to the case of an operator's record
 `"backend": "hopper"`, or `"for_servers": "prefill"` or `"updates"`.
 The call runs as it would on the GPU, with CPU tensors, and launches nothing.
 With `"sizes_only": true`, compiling stops once shared memory is laid out, which takes a quarter of
-the time.
+the time. `"only"` lists the kernels to compile.
 """
 
 import json
@@ -163,14 +163,18 @@ def main(name, *cases):
     report, seen = [], set()
     for fields in map(json.loads, cases):
         sizes_only, known = fields.pop("sizes_only", False), set(compile.KERNELS.values())
+        only = fields.pop("only", None)
+
+        def wanted(kernels, only=only):
+            return [x for x in kernels if only is None or x.function.__name__ in only]
+
+        build = list if sizes_only else lambda kernels: compile.compile_kernels(wanted(kernels))
         with (
-            mock.patch.object(
-                plan, "compile_kernels", list if sizes_only else compile.compile_kernels
-            ),
+            mock.patch.object(plan, "compile_kernels", build),
             mock.patch.object(compile.Kernel, "load"),
         ):
             case = {"case": str(run(fields))}
-        for kernel in [x for x in compile.KERNELS.values() if x not in known]:
+        for kernel in wanted(x for x in compile.KERNELS.values() if x not in known):
             if kernel.failure:
                 raise kernel.failure
             if sizes_only:

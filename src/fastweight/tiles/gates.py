@@ -30,17 +30,28 @@ def gates_of(p: Any) -> Gates:
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """`log(1 + e)` would lose the weak gates, so log1p is a polynomial, within 1.5e-7 of it."""
+def _softplus(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+    """`log(1 + e)` would lose the weak gates, so log1p is a polynomial, within 1.5e-7 of it.
+
+    A `COARSE` one, for bf16 inputs, is within 7e-5 of its value.
+    """
     e = exp(-tl.abs(x))
-    ratio = -0.146362608 + e * (0.0901905844 + e * (-0.0371075738 + e * 0.00718410532))
-    ratio = -0.499999808 + e * (0.333308605 + e * (-0.249462311 + e * (0.195396289 + e * ratio)))
+    if COARSE:
+        ratio = -0.49777457 + e * (0.30922534 + e * (-0.16136425 + e * 0.04310699))
+    else:
+        ratio = -0.146362608 + e * (0.0901905844 + e * (-0.0371075738 + e * 0.00718410532))
+        ratio = 0.333308605 + e * (-0.249462311 + e * (0.195396289 + e * ratio))
+        ratio = -0.499999808 + e * ratio
     return tl.maximum(x, 0.0) + e * (1 + e * ratio)
 
 
 @triton.jit
 def activate_gate(
-    gates: Gates, stored: tl.tensor, head: tl.tensor, present: tl.tensor
+    gates: Gates,
+    stored: tl.tensor,
+    head: tl.tensor,
+    present: tl.tensor,
+    COARSE: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The log gate, 0 for an absent token, and its derivatives by the stored `g` and `A_log`."""
     gate, slope, by_rate = stored.to(tl.float32), 1.0, 0.0
@@ -51,7 +62,7 @@ def activate_gate(
         rate = -tl.exp(tl.load(gates.A_log + head).to(tl.float32))
         if gates.lower_bound is None:
             slope = rate * sigmoid(raw)
-            gate = tl.where(present, rate * _softplus(raw), 0.0)
+            gate = tl.where(present, rate * _softplus(raw, COARSE), 0.0)
             by_rate = gate
         else:
             gate = tl.where(present, gates.lower_bound * sigmoid(-rate * raw), 0.0)

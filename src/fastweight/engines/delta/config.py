@@ -65,8 +65,9 @@ class Config(Layer):
 
 
 def fits_hopper(layer: Layer) -> bool:
-    """Whether the Hopper kernels serve it. fp16 lacks the range for their norm factors."""
-    half = layer.dtype == torch.bfloat16 or (layer.dtype == torch.float16 and not layer.normalize)
+    """Whether the Hopper kernels serve it. fp16 lacks the range for norm factors and KDA's rows."""
+    needs_range = layer.normalize or layer.channel_gate
+    half = layer.dtype == torch.bfloat16 or (layer.dtype == torch.float16 and not needs_range)
     return half and layer.key_dim == layer.value_dim == 128 and layer.aligned
 
 

@@ -5,5 +5,6 @@ from fastweight.engines.kda import torch_backend
 from fastweight.runtime.backends import Engine
 from fastweight.runtime.differentiation import Differentiable
 
-ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"})
+_KERNELS = {"hopper": f"{__package__}.hopper.backend", "triton": f"{__package__}.triton_backend"}
+ENGINE = Engine(torch_backend, _KERNELS)
 KDA = Differentiable("kda", Problem, Gradients, ENGINE)

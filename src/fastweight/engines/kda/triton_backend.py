@@ -26,14 +26,22 @@ from fastweight.tiles.scalars import scalars
 from fastweight.tiles.strided import STATE_ROWS, strided
 
 
-class _Call(ScanCall):
+def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
+    return shares[:, index].reshape(len(parameter), -1).sum(1).to(parameter.dtype)
+
+
+class ChannelCall(ScanCall):
+    """The Hopper back end replaces `launch_prepare` and `launch_gradients`."""
+
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
         super().__init__(plan, p, d_out)
         self.variant = choose_variant(self.config, target_of(p.v.device))
+        # Of pairs and gradients between kernels. fp16 lacks the range.
+        self.wide = torch.bfloat16 if p.v.dtype == torch.bfloat16 else torch.float32
         self.given = {"q": self.q, "k": self.k, "sequences": self.sequences}
         self.gate = {"g": strided(self.p.g), "gates": self.gates}
         self.vectors = self.new_vectors(FEEDS_STATE.value + self.variant.config.slices)
-        self.pairs = self.new_squares(torch.float32)
+        self.pairs = self.new_squares(self.wide)
 
     def new_squares(self, dtype: torch.dtype) -> Tensor:
         return self.per_chunk(self.layer.value_heads, self.chunk, self.chunk, dtype)
@@ -46,12 +54,24 @@ class _Call(ScanCall):
         """With so many programs for each entry."""
         self.plan.launch(kernel, self.variant, (self.entries * programs, 1), *shared, **own)
 
-    def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
-        """It replaces q and k by their decayed rows."""
-        c, trains = self.config, self.d_out is not None
+    def launch_prepare(self, *arguments: dict[str, Any]) -> None:
         bands = self.variant.config.bands
         table = self.p.v.new_empty((bands, self.chunk, self.chunk), dtype=torch.bfloat16)
         self.plan.launch(fill_table, self.variant, (bands, 1), table=table)
+        self.launch(prepare_channels, self.config.value_heads, *arguments, table=table)
+
+    def launch_gradients(self, of_states: dict[str, Any], *arguments: dict[str, Any]) -> None:
+        c, (common, of_heads, *_) = self.variant.config, arguments
+        handed = {"d_writers": self.new_channels(self.wide)}
+        handed["overlaps"] = self.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
+        programs = c.value_heads * c.state_slices
+        self.launch(state_gradients, programs, common, of_heads, of_states, handed)
+        variant, grid = self.variant._replace(warps=1), (self.entries * c.value_heads * c.slices, 1)
+        self.plan.launch(channel_gradients, variant, grid, *arguments, handed)
+
+    def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
+        """It replaces q and k by their decayed rows."""
+        c, trains = self.config, self.d_out is not None
         self.q, self.k = self.new_channels(), self.new_channels()
         carries = self.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
         shared = {
@@ -59,72 +79,58 @@ class _Call(ScanCall):
             "writers": self.new_channels(),
             "carries": carries,
         }
-        self.launch(
-            prepare_channels,
-            c.value_heads,
-            *(self.given, self.gate, shared),
-            table=table,
-            query_readers=self.q,
-            key_readers=self.k,
-            vectors=self.vectors if trains else carries,
-            kept_pairs=self.pairs if trains else carries,
-            keep_pairs=int(trains),
-            scale=self.p.query_scale,
-        )
+        own = {
+            "query_readers": self.q,
+            "key_readers": self.k,
+            "vectors": self.vectors if trains else carries,
+            "kept_pairs": self.pairs if trains else carries.new_empty((1,), dtype=self.wide),
+            "keep_pairs": int(trains),
+            "scale": self.p.query_scale,
+        }
+        self.launch_prepare(self.given, self.gate, shared, own)
         return shared | {"k": self.k, "v": self.v, "sequences": self.sequences}
+
+    def forward(self, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
+        out, final = self.p.empty_results(want_final_state)
+        self.scan(out=strided(out), final=strided(final, STATE_ROWS))
+        return out, final
+
+    def backward(self, d_final_state: Tensor | None) -> Gradients:
+        p, c = self.p, self.variant.config
+        found = self.scan_both_ways(self.prepare(), d_final_state)
+        common = {"sequences": self.sequences, "vectors": self.vectors}
+        of_values = {"d_out": self.d_out, "errors": found.errors, "dv": found.dv}
+        of_pairs = {"d_pairs": self.new_squares(self.wide)}
+        self.launch(pair_gradients, c.value_heads, common, of_values, of_pairs, pairs=self.pairs)
+
+        of_states = of_values | {"states": found.states, "d_states": found.d_states}
+        of_heads = {name: self.new_channels(self.wide) for name in ("query_shares", "key_shares")}
+        dq, dk, dg, d_beta = *map(new_like, (p.q, p.k, p.g)), p.beta.new_empty(p.beta.shape)
+        shape = c.value_heads, self.entries, 2, c.key_dim
+        shares = None if p.A_log is None else self.vectors.new_full(shape, 0)
+        of_gates = self.gate | {"dg": dg, "d_parameters": shares}
+        self.launch_gradients(of_states, common, of_heads, of_pairs, self.given, of_gates)
+        results = {"dq": dq, "dk": dk, "dv": found.dv, "dg": dg, "d_beta": scalars(d_beta)}
+        self.launch(finish_gradients, c.key_heads, common, self.given, of_heads, results)
+        if shares is not None:
+            totals = shares.new_empty((c.value_heads, 2, c.key_dim))
+            shares = self.plan.compute(Tensor.sum, shares, 1, like=totals)
+        d_A_log, d_dt_bias = (
+            None if x is None else computed(_sum_shares, x, shares, index)
+            for index, x in enumerate((p.A_log, p.dt_bias))
+        )
+        d_state = None if found.d_initial is None else found.d_initial.data
+        of_tokens = dq.data, dk.data, found.dv.data, dg.data, d_beta
+        return Gradients(*of_tokens, d_state, d_A_log, d_dt_bias)
 
 
 def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
-    out, final = p.empty_results(want_final_state)
-    _Call(plan, p).scan(out=strided(out), final=strided(final, STATE_ROWS))
-    return out, final
+    return ChannelCall(plan, p).forward(want_final_state)
 
 
 def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
-    return _Call(plan, p._replace(initial_state=r.pool)).prefill(r)
-
-
-def _sum_shares(parameter: Tensor, shares: Tensor, index: int) -> Tensor:
-    return shares[:, :, index].sum(1).view(len(parameter), -1).sum(1).to(parameter.dtype)
+    return ChannelCall(plan, p._replace(initial_state=r.pool)).prefill(r)
 
 
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
-    call = _Call(plan, p, d_out)
-    c, found = call.variant.config, call.scan_both_ways(call.prepare(), d_final_state)
-    wide = torch.bfloat16 if c.pairs == "bf16" else torch.float32  # fp16 lacks the range
-    common = {"sequences": call.sequences, "vectors": call.vectors}
-    of_values = {"d_out": call.d_out, "errors": found.errors, "dv": found.dv}
-    d_pairs = call.new_squares(wide)
-    call.launch(pair_gradients, c.value_heads, common, of_values, pairs=call.pairs, d_pairs=d_pairs)
-
-    of_heads = {"query_shares": call.new_channels(wide), "key_shares": call.new_channels(wide)}
-    of_states = {"d_writers": call.new_channels(wide)}
-    of_states["overlaps"] = call.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
-    call.launch(
-        state_gradients,
-        c.value_heads * c.state_slices,
-        *(common, of_values, of_heads, of_states),
-        states=found.states,
-        d_states=found.d_states,
-    )
-
-    dq, dk, dg, d_beta = new_like(p.q), new_like(p.k), new_like(p.g), p.beta.new_empty(p.beta.shape)
-    shape = c.value_heads, call.entries, 2, c.key_dim
-    shares = None if p.A_log is None else call.vectors.new_full(shape, 0)
-    plan.launch(
-        channel_gradients,
-        call.variant._replace(warps=1),
-        (call.entries * c.value_heads * c.slices, 1),
-        *(common, call.given, call.gate, of_heads, of_states),
-        d_pairs=d_pairs,
-        dg=dg,
-        d_parameters=shares,
-    )
-    results = {"dq": dq, "dk": dk, "dv": found.dv, "dg": dg, "d_beta": scalars(d_beta)}
-    call.launch(finish_gradients, c.key_heads, call.given, of_heads, results, vectors=call.vectors)
-    d_A_log, d_dt_bias = (
-        None if x is None else computed(_sum_shares, x, shares, index)
-        for index, x in enumerate((p.A_log, p.dt_bias))
-    )
-    d_state = None if found.d_initial is None else found.d_initial.data
-    return Gradients(dq.data, dk.data, found.dv.data, dg.data, d_beta, d_state, d_A_log, d_dt_bias)
+    return ChannelCall(plan, p, d_out).backward(d_final_state)

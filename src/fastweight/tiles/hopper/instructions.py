@@ -4,6 +4,7 @@ from fastweight.tiles.hopper.names import gl, jit
 
 _WIDEN = gl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
 _SELECT = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.b32 $0, $3, $4, p; }")
+_ADD_IF = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $1, 0; @p add.f32 $0, $2, $3; }")
 _FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 _FMA_PAIRS = gl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
 
@@ -28,6 +29,13 @@ def add_now(total: gl.tensor, x: gl.tensor, factor: gl.tensor) -> gl.tensor:
     """`total + x * factor`, in the same way."""
     operands = [x, factor, total]
     return gl.inline_asm_elementwise(_FMA, "=r,r,r,r", operands, x.dtype, False, 1)
+
+
+@jit
+def add_where(condition: gl.tensor, total: gl.tensor, x: gl.tensor) -> gl.tensor:
+    """`where(condition, total + x, total)`, in the same way and in one instruction."""
+    operands = [condition.to(gl.int32), total, x]
+    return gl.inline_asm_elementwise(_ADD_IF, "=r,r,0,r", operands, x.dtype, False, 1)
 
 
 @jit
@@ -57,3 +65,9 @@ def select_pairs(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
 def fma_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     """`a * b + c` in fp16."""
     return gl.inline_asm_elementwise(_FMA_PAIRS, "=r,r,r,r", [a, b, c], gl.float16, True, 2)
+
+
+@jit
+def once() -> gl.tensor:
+    """1, as the count of a loop that ptxas cannot remove. It moves no arithmetic out of that."""
+    return gl.num_programs(2)

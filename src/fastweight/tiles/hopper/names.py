@@ -5,6 +5,7 @@ from typing import Any
 from triton.experimental.gluon import jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -13,6 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 __all__ = [
+    "async_copy",
+    "async_load",
     "fence_async_shared",
     "gl",
     "jit",
@@ -31,5 +34,6 @@ def _either(module: Any, name: str, name_in_3_6: str) -> Any:
 
 
 role_barrier = _either(gl, "barrier", "thread_barrier")  # among the warps of one role
+async_load = _either(async_copy, "async_load", "async_copy_global_to_shared")  # cp.async
 tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _either(tma, "async_store", "async_copy_shared_to_global")

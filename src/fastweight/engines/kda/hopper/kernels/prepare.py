@@ -1,0 +1,239 @@
+"""The part of each chunk that does not depend on the state, by one warpgroup.
+
+A warp holds a block of tokens, and a thread two of its channels. Going up the levels of halving,
+the rows gain their decays in place, and end as the scans' readers and writers.
+"""
+
+from typing import NamedTuple
+
+from fastweight.engines.delta.kernels.workspace import WEIGHTS, WRITE, open_prepared
+from fastweight.engines.kda.hopper.kernels.runs import LEVELS, halve
+from fastweight.engines.kda.hopper.kernels.tiles import (
+    BY_ROWS,
+    activated,
+    apart,
+    by_token,
+    exist,
+    load_bias,
+    locate,
+    shared_vector,
+    square_at,
+    token_index,
+)
+from fastweight.engines.kda.kernels.workspace import (
+    BETA,
+    BETA_SLOPE,
+    FEEDS_STATE,
+    KEY_NORM,
+    QUERY_NORM,
+)
+from fastweight.runtime.constants import NORM_EPSILON
+from fastweight.tiles.decay import exp
+from fastweight.tiles.gates import Gates, load_beta
+from fastweight.tiles.hopper import wgmma
+from fastweight.tiles.hopper.instructions import add_where, pinned, widened
+from fastweight.tiles.hopper.inverse import invert_blocks, join_blocks, new_scratch
+from fastweight.tiles.hopper.names import (
+    async_copy,
+    async_load,
+    fence_async_shared,
+    gl,
+    jit,
+    role_barrier,
+)
+from fastweight.tiles.hopper.wgmma import SQUARE, TILE, Shared, transposed
+from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.strided import Strided, row_address
+
+_BLOCK_EACH = gl.constexpr(gl.BlockedLayout([16, 2], [1, 32], [4, 1], [1, 0]))
+_TOKEN_PAIRS = gl.constexpr(gl.BlockedLayout([2, 16], [32, 1], [1, 4], [1, 0]))  # its transpose
+_ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_EPSILON = gl.constexpr(NORM_EPSILON)
+
+
+class _Vectors(NamedTuple):
+    """In shared memory, with a number for each token."""
+
+    query_norm: Shared  # with the scale
+    key_norm: Shared
+    own: Shared  # what a query reads of its own token
+    beta: Shared
+
+
+@jit
+def _fetch(x: Strided, span: Span, head: gl.tensor):
+    """Start a group of copies, of the two halves of its channels."""
+    halves = gl.allocate_shared_memory(x.data.dtype.element_ty, [2, 64, 64], _PLAIN)
+    for half in gl.static_range(2):
+        cells, exists = locate(x, span, head, 64 * half, token_index(x))
+        async_load(halves.index(half), cells, exists)
+    async_copy.commit_group()
+    return halves
+
+
+@jit
+def _by_channel(halves, half: gl.tensor) -> gl.tensor:
+    return widened(halves.index(half).load(_BLOCK_EACH)).permute(1, 0)
+
+
+@jit
+def _weigh_tokens(
+    queries,
+    keys,
+    gates: Gates,
+    span: Span,
+    head: gl.tensor,
+    weights,
+    kept,
+    keep: gl.tensor,
+    scale: gl.tensor,
+    C: gl.constexpr,
+) -> _Vectors:
+    """It also fills the chunk's `weights`, and if asked its `kept` vectors."""
+    token = gl.arange(0, 64, gl.SliceLayout(1, _ROW_EACH))
+    beta, slope = load_beta(gates, span, head, token, C.beta_ceiling)
+    async_copy.wait_group(1)
+    role_barrier()
+    query, key = widened(queries.index(0).load(_ROW_EACH)), widened(keys.index(0).load(_ROW_EACH))
+    far_query = widened(queries.index(1).load(_ROW_EACH))
+    far_key = widened(keys.index(1).load(_ROW_EACH))
+    own = gl.sum(query * key + far_query * far_key, 1)
+    query_norm, key_norm = gl.zeros_like(own) + scale, gl.zeros_like(own) + 1
+    if C.normalize:
+        query_norm *= gl.rsqrt(gl.sum(query * query + far_query * far_query, 1) + _EPSILON)
+        key_norm = gl.rsqrt(gl.sum(key * key + far_key * far_key, 1) + _EPSILON)
+    gl.store(weights + WRITE * 64 + token, beta)
+    if keep != 0:
+        gl.store(kept + QUERY_NORM * 64 + token, query_norm)
+        gl.store(kept + KEY_NORM * 64 + token, key_norm)
+        gl.store(kept + BETA * 64 + token, beta)
+        gl.store(kept + BETA_SLOPE * 64 + token, gl.zeros_like(beta) + slope)
+    own *= query_norm * key_norm
+    return _Vectors(
+        shared_vector(query_norm),
+        shared_vector(key_norm),
+        shared_vector(own),
+        shared_vector(beta),
+    )
+
+
+@jit
+def _store_operand(tile, x: gl.tensor) -> None:
+    """The product sums over channels in any order. In this one, no lanes share a bank."""
+    x = gl.convert_layout(x, _TOKEN_PAIRS, assert_trivial=True).to(tile.dtype)
+    tile.store(x.reshape(32, 2, 64).permute(1, 0, 2).reshape(64, 64))
+
+
+@jit
+def _store_rows(
+    x: Strided, span: Span, head: gl.tensor, column: gl.tensor, tile: gl.tensor, C: gl.constexpr
+) -> None:
+    """`x` is contiguous, so a thread's rows lie at constant offsets."""
+    STRIDE: gl.constexpr = C.value_heads * 128
+    tokens = gl.arange(0, 64, gl.SliceLayout(1, _BLOCK_EACH))[:, None]
+    columns = gl.arange(0, 64, gl.SliceLayout(0, _BLOCK_EACH))[None, :]
+    origin = row_address(x, span.batch, span.start, head) + column
+    cells = origin + ((tokens & 48) * STRIDE + columns) + (tokens & 15) * STRIDE
+    rows = gl.convert_layout(tile.permute(1, 0), _BLOCK_EACH, assert_trivial=True)
+    gl.store(cells, rows, exist(tokens, span))
+
+
+@jit
+def _add_level(pairs: gl.tensor, started, LEVEL: gl.constexpr) -> gl.tensor:
+    """Add what is valid of a product. Hoisted, these masks would spill."""
+    of_thread, of_register = apart()
+    is_valid = (of_thread + pinned(gl.to_tensor(0)) & 55) >> LEVEL == of_register >> LEVEL ^ 1
+    return add_where(is_valid, pairs, wgmma.finish(started))
+
+
+@jit
+def _solve(pairs: gl.tensor, beta, prepared, index: gl.tensor) -> None:
+    """Store the scores and the inverse."""
+    is_keys_pair = wgmma.on_or_below(1)
+    scores = gl.where(is_keys_pair, 0.0, pairs * beta.load(gl.SliceLayout(1, SQUARE))[:, None])
+    scores = gl.convert_layout(scores.to(prepared.scores.dtype.element_ty).permute(1, 0), BY_ROWS)
+    gl.store(square_at(prepared.scores, index, BY_ROWS), scores)
+    system = gl.where(is_keys_pair, pairs * -by_token(beta, pairs), 0.0).to(gl.float16)
+    scratch, inverse = new_scratch(), gl.allocate_shared_memory(gl.float16, [64, 64], TILE)
+    invert_blocks(system, scratch)
+    join_blocks(system, scratch, inverse)
+    gl.store(square_at(prepared.inverse, index, BY_ROWS), inverse.load(BY_ROWS))
+
+
+@jit(do_not_specialize=["keep_pairs"])
+def prepare_runs(
+    q: Strided,
+    k: Strided,
+    g: Strided,
+    gates: Gates,
+    sequences: Sequences,
+    query_readers: Strided,
+    key_readers: Strided,
+    writers: Strided,
+    carries,
+    workspace,
+    vectors,
+    kept_pairs,
+    keep_pairs: int,
+    scale: float,
+    C: gl.constexpr,
+) -> None:
+    """One CTA per entry and value head, with the results of `prepare_channels`."""
+    head = gl.program_id(0) % C.value_heads
+    span = chunk_span(sequences, gl.program_id(0) // C.value_heads, 64)
+    if span.length == 0:
+        return
+    queries, keys = _fetch(q, span, head // C.group), _fetch(k, span, head // C.group)
+    stored = _fetch(g, span, head)
+    channels = gl.arange(0, 64, gl.SliceLayout(0, _BLOCK_EACH))
+    bias, far_bias = load_bias(gates, head, channels), load_bias(gates, head, 64 + channels)
+    index = workspace_index(sequences, head, span.entry)
+    prepared = open_prepared(workspace, sequences, C)
+    weights = prepared.weights + index * (WEIGHTS * 64)
+    kept = vectors + index * ((FEEDS_STATE + C.slices) * 64)
+    of_tokens = _weigh_tokens(queries, keys, gates, span, head, weights, kept, keep_pairs, scale, C)
+    async_copy.wait_group(0)
+    role_barrier()
+
+    tiles = ()  # two stages of two operands
+    for _ in gl.static_range(4):
+        tiles += (gl.allocate_shared_memory(q.data.dtype.element_ty, [64, 64], TILE),)
+    pairs = pinned(gl.zeros([64, 64], gl.float32, SQUARE))
+    for half in range(2):
+        column = 64 * half
+        gate = _by_channel(stored, half)
+        LAYOUT: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
+        gate = activated(gate, gates, span, head, gl.convert_layout(bias, LAYOUT))[0]
+        bias = far_bias
+        # A product of weak decays would round alike in every chunk.
+        gl.store(carries + index * 128 + column + gl.arange(0, 64, LAYOUT), exp(gl.sum(gate, 1)))
+        decays = exp(gate)
+        query, key = _by_channel(queries, half), _by_channel(keys, half)
+        writer = key * by_token(of_tokens.key_norm, key)
+        reader = writer * decays
+        querier = query * by_token(of_tokens.query_norm, query) * decays
+        started = ()
+        for n in gl.static_range(LEVELS):
+            level, decays = halve(decays, writer, n)
+            of_keys, both = tiles[n % 2 * 2], tiles[n % 2 * 2 + 1]
+            _store_operand(of_keys, gl.where(level.is_reader, reader, writer))
+            _store_operand(both, gl.where(level.is_reader, querier, writer))
+            if n > 0:
+                pairs = _add_level(pairs, started[n - 1], n - 1)
+            fence_async_shared()
+            role_barrier()
+            started += (wgmma.start(transposed(of_keys), both),)
+            querier, reader = querier * level.before, reader * level.before
+            writer *= level.after
+        _store_rows(query_readers, span, head, column, querier, C)
+        _store_rows(key_readers, span, head, column, reader * -1.0, C)
+        _store_rows(writers, span, head, column, writer, C)
+        pairs = _add_level(pairs, started[LEVELS - 1], LEVELS - 1)
+
+    own = of_tokens.own.load(gl.SliceLayout(1, SQUARE))[:, None]
+    pairs = gl.where(apart()[0] == apart()[1], own, pairs)
+    if keep_pairs != 0:
+        rounded = gl.convert_layout(pairs.to(kept_pairs.dtype.element_ty), BY_ROWS)
+        gl.store(square_at(kept_pairs, index, BY_ROWS), rounded)
+    _solve(pairs, of_tokens.beta, prepared, index)

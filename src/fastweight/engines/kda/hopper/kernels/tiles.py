@@ -1,0 +1,84 @@
+"""Tiles of 64 channels by a chunk's tokens, between global memory and registers."""
+
+from fastweight.tiles.gates import Gates, activate_gate
+from fastweight.tiles.hopper.instructions import pinned
+from fastweight.tiles.hopper.names import gl, jit
+from fastweight.tiles.hopper.vectors import VECTOR
+from fastweight.tiles.hopper.wgmma import SQUARE, column_index, row_index
+from fastweight.tiles.sequences import Span
+from fastweight.tiles.strided import Strided, row_address, row_stride
+
+BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # of a 16-bit square
+_WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))  # of an fp32 one
+
+
+@jit
+def square_at(squares, index: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """The addresses of a chunk's square."""
+    rows = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
+    return squares + index * 4096 + (rows * 64 + columns)
+
+
+@jit
+def token_index(x: Strided) -> gl.tensor:
+    """The rows of a square of it, in a layout that moves 16 bytes at a time."""
+    IS_WIDE: gl.constexpr = x.data.dtype.element_ty == gl.float32
+    return gl.arange(0, 64, gl.SliceLayout(1, _WIDE_ROWS if IS_WIDE else BY_ROWS))[:, None]
+
+
+@jit
+def locate(
+    x: Strided, span: Span, head: gl.tensor, column: gl.tensor, tokens: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """The addresses of 64 channels of those tokens, and whether they exist."""
+    columns = gl.arange(0, 64, gl.SliceLayout(0, tokens.type.layout))[None, :]
+    origin = row_address(x, span.batch, span.start, head) + column
+    return origin + (tokens * row_stride(x) + columns), (tokens < span.length).broadcast_to(64, 64)
+
+
+@jit
+def apart() -> tuple[gl.tensor, gl.tensor]:
+    """`row ^ column` in a square, as a number for each thread and a constant for each register."""
+    rows, columns = row_index(SQUARE)[:, None], column_index(64, SQUARE)[None, :]
+    return rows & 55 ^ columns & 6, rows & 8 ^ columns & 57
+
+
+@jit
+def shared_vector(x: gl.tensor):
+    vector = gl.allocate_shared_memory(gl.float32, [64], VECTOR)
+    vector.store(x)
+    return vector
+
+
+@jit
+def by_token(vector, like: gl.tensor) -> gl.tensor:
+    """A vector in shared memory, as a row."""
+    return vector.load(gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+@jit
+def exist(tokens: gl.tensor, span: Span) -> gl.tensor:
+    """For a thread that holds a block, this compares with constants. Hoisted, it would spill."""
+    return tokens & 15 < pinned(span.length) - (tokens & 48)
+
+
+@jit
+def activated(
+    stored: gl.tensor, gates: Gates, span: Span, head: gl.tensor, bias: gl.tensor
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """As `activate_gate`, with a bias that was loaded long before. Absent tokens' slopes are 0."""
+    raw = stored.to(gl.float32)
+    if gates.A_log is not None:
+        tokens = gl.arange(0, 64, gl.SliceLayout(0, raw.type.layout))[None, :]
+        raw = gl.where(exist(tokens, span), raw, -float("inf")) + bias[:, None]
+    unbiased = Gates(gates.g, gates.beta, gates.A_log, None, gates.lower_bound)
+    return activate_gate(unbiased, raw, head, True, COARSE=True)
+
+
+@jit
+def load_bias(gates: Gates, head: gl.tensor, channels: gl.tensor) -> gl.tensor:
+    bias = gl.zeros_like(channels).to(gl.float32)
+    if gates.dt_bias is not None:
+        bias = gl.load(gates.dt_bias + head * 128 + channels).to(gl.float32)
+    return bias
