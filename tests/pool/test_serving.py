@@ -63,6 +63,31 @@ def test_the_longest_draft_after_the_most_pending_steps(portable_backend, channe
 
 
 @each_gate
+@pytest.mark.parametrize(
+    ("max_draft", "dtype", "pool_dtype"),
+    [
+        (4, "bf16", torch.bfloat16),
+        (3, "bf16", torch.float16),
+        (8, "fp16", torch.float16),
+        (8, "bf16", torch.float32),
+        (16, "bf16", torch.bfloat16),
+        (33, "bf16", torch.float32),
+    ],
+    ids=str,
+)
+def test_each_tile_of_a_draft(triton_backend, channel_gate, max_draft, dtype, pool_dtype):
+    """Trees on top of pending steps, until they are folded."""
+    dims = {"key_dim": 128, "value_dim": 128} if ON_GPU else {}
+    s = Shadowed(max_draft, pool_dtype, channel_gate=channel_gate, dtype=dtype, **dims)
+    s.write([2])
+    decode(s, [2], DEFERRED - 3)
+    for seed in range(4):
+        s.serve(s.tokens([max_draft]), [2], draft=True, parents=random_tree(1, max_draft, seed))
+        s.commit([2], [max_draft - 1])
+    s.read([2])
+
+
+@each_gate
 def test_any_gate(portable_backend, channel_gate):
     """Resets and hard gates, with mild ones after them, in the pending steps and in a draft."""
     s = Shadowed(max_draft=9, channel_gate=channel_gate)
@@ -80,17 +105,18 @@ def test_any_gate(portable_backend, channel_gate):
 
 
 @pytest.mark.parametrize("beta", [4.6, 2.9], ids=["0.99", "1.9"])
-def test_one_key_repeated(portable_backend, beta):
-    s = Shadowed(max_draft=16, dtype="bf16", width=2, options={"allow_neg_eigval": beta < 4})
-    tokens = s.tokens([16])
+@pytest.mark.parametrize("length", [4, 16])
+def test_one_key_repeated(portable_backend, beta, length):
+    s = Shadowed(length, dtype="bf16", width=2, options={"allow_neg_eigval": beta < 4})
+    tokens = s.tokens([length])
     tokens["qkv"][:, :, :64], tokens["a"][:], tokens["b"][:] = (
         tokens["qkv"][:, :1, :64].clone(),
         -99,
         beta,
     )
-    for _ in range(2):
+    for _ in range(32 // length):
         s.serve(tokens, [0], draft=True)
-        s.commit([0], [15])
+        s.commit([0], [length - 1])
     s.read()
 
 
@@ -117,10 +143,11 @@ def test_a_16_bit_pool_drifts_less_than_one_that_is_written_at_every_token():
 @each_gate
 @pytest.mark.parametrize("name", TOKENWISE)
 @pytest.mark.parametrize("stale", [torch.nan, 3e38])
+@pytest.mark.parametrize("max_draft", [7, 9])
 def test_a_stale_draft_token_reaches_only_its_descendants(
-    portable_backend, channel_gate, name, stale
+    portable_backend, channel_gate, name, stale, max_draft
 ):
-    s, parents = Shadowed(max_draft=7, channel_gate=channel_gate), indices([TREE])
+    s, parents = Shadowed(max_draft, channel_gate=channel_gate), indices([TREE])
     s.write([0])
     tokens, others = s.tokens([7]), [0, 2, 4, 5, 6]
     exact, s.drafts = s.exact(tokens, [0], parents)

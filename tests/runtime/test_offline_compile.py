@@ -22,7 +22,7 @@ EXPECTED = {
     "chunked": KERNELS,
     "diagonal": DIAGONAL_KERNELS,
     "layer": LAYER_KERNELS,
-    "pool": {"decode_mixer", "draft_mixer", "commit_drafts"},
+    "pool": {"decode_mixer", "convolve_drafts", "draft_mixer", "commit_drafts"},
 }
 AS_SM_80 = "sm_89", "sm_120"  # they have its mma instructions, and less shared memory
 DELTA = {"operator": "chunk_gated_delta_rule"}
@@ -76,6 +76,15 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
     )
     assert {entry["kernel"] for entry in report} >= HOPPER_KERNELS
     assert len({entry["case"] for entry in report}) == 1
+    assert not [entry for entry in report if entry["serialised"]]
+    assert_sound(report, "sm_90")
+
+
+def test_hopper_kernels_of_kda_fit_twice_on_a_multiprocessor():
+    case = {"operator": "chunk_kda", "backend": "hopper", "fused": True}
+    report = compile_offline("sm_90", [case | {"only": ["prepare_runs", "run_gradients"]}])
+    assert len(report) == 2
+    assert max(entry["shared"] for entry in report) <= TARGETS["sm_90"].shared_memory // 2 - 1024
     assert not [entry for entry in report if entry["serialised"]]
     assert_sound(report, "sm_90")
 

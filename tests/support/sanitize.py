@@ -52,6 +52,8 @@ LAYERS = [
     ("pool", {"calls": 10}, [(1, 1), (1, 0, 3), RAGGED]),
     ("pool", {"calls": 4, "draft": True, "key_dim": 100, "value_dim": 48}, DRAFTS),
     ("pool", {"calls": 4, "draft": True, "channel_gate": True, "width": 2}, DRAFTS),
+    ("pool", {"calls": 4, "draft": True, "max_draft": 4, "pool_dtype": "bf16"}, [(0, 4, 3)]),
+    ("hopper", {"channel_gate": True, "fused": True}, [RAGGED, LONG, MANY]),
 ]
 
 

@@ -26,6 +26,7 @@ class PoolCase:
     draft: bool = False
     calls: int = 1
     pool_dtype: str = ""  # fp32 at least, by default
+    max_draft: int = 16  # or the longest draft, if that is longer
     lower_bound: float | None = None
     published: bool = False  # as those models have it: no bias, and a sigmoid in KDA's norm
     function = "serve_gated_delta_mixer"
@@ -63,11 +64,12 @@ class PoolCase:
     def new_pool(self, arguments: Arguments, slots: int) -> fastweight.StatePool:
         (_, channels, reach), first = arguments[MIXER_STATES[0]].shape, arguments[MIXER_STATES[1]]
         _, heads, key_dim, value_dim = first.shape
+        longest = arguments["parents"].shape[1] if "parents" in arguments else 0
         return fastweight.StatePool(
             *(slots, (channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim),
             conv_width=reach + 1,
             channel_gate=self.layer.channel_gate,
-            max_draft=max(16, arguments["parents"].shape[1]) if "parents" in arguments else 0,
+            max_draft=longest and max(self.max_draft, longest),
             dtype=DTYPES.get(self.pool_dtype, first.dtype),
             conv_dtype=arguments[MIXER_STATES[0]].dtype,
             device=first.device,

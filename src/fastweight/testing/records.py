@@ -124,6 +124,7 @@ _PLAIN: Changes = {"lengths": (300, 300), "packed": False, "states": False}
 _POOLED = PoolCase(LayerCase(MIXER, (1,), packed=False), published=True)
 _CYCLE: Changes = {"lengths": (1, 1), "packed": False, "calls": 10}  # which folds
 _POOL_DRAFTS: Changes = {"lengths": (7, 0, 12), "draft": True, "calls": 4}
+_SHORT_DRAFTS: Changes = _POOL_DRAFTS | {"lengths": (4, 0, 3), "max_draft": 4}
 _RWKV6 = DiagonalCase("rwkv6", (4096,) * 8, 32, 64, 64)
 _LONG_RWKV6 = _RWKV6.but(lengths=(32768,), heads=64, recurrent=True)
 _DENSE: Changes = {"lengths": (70,), "packed": False, "fill": True}  # which takes the fused kernel
@@ -183,7 +184,7 @@ _ALL = [
     Record(
         PoolCase(LayerCase(MIXER, _RAGGED, 1, 2)),
         "pool",
-        paths=[{}, _CYCLE, _MANY, _POOL_DRAFTS],
+        paths=[{}, _CYCLE, _MANY, _POOL_DRAFTS, _SHORT_DRAFTS],
         others=[
             _ODD | _CYCLE,
             *({"channel_gate": True, "lower_bound": -5.0} | x for x in (_CYCLE, _POOL_DRAFTS)),
@@ -199,7 +200,7 @@ _ALL = [
             _POOLED.but(lengths=(1,) * 256, pool_dtype="bf16"),
             _POOLED.but(lengths=(1,) * 256, key_heads=32, channel_gate=True),
             _POOLED.but(lengths=(16,) * 32, draft=True),
-            _POOLED.but(lengths=(4,) * 256, draft=True, pool_dtype="bf16"),
+            _POOLED.but(lengths=(4,) * 256, draft=True, max_draft=4, pool_dtype="bf16"),
         ],
         on_cpu=[
             *(_POOLED.but(lengths=(1,) * number, dtype="fp32") for number in (1, 16)),

@@ -21,17 +21,20 @@ class Config:
     channels: int  # of the convolution
     reach: int  # how many earlier inputs it reads
     window_rows: int  # of a tile that covers those
+    taps: int  # and the present input
     channel_gate: bool
     steps: int  # that a slot has room for
     max_draft: int
     tokens: int  # of a draft's tile
     starts_early: bool  # launch while the kernel before it still runs
+    prefetches: bool  # into the L2 cache, by an instruction of sm_90
 
     # Of a call of the mixer.
     beta_ceiling: int = 1
     silu: bool = True  # of the norm's gate
     split_gate: bool = False  # keep a weak decay in two floats
     coarse: bool = False  # products with the state may be in tf32
+    narrow: bool = False  # and the state has 16 bits, so a fold may be too
 
     one_token: bool = False  # skip longer sequences. With no loop, nothing spills
 

@@ -11,9 +11,9 @@ from fastweight.engines.pool.kernels.layer import (
     Weights,
     convolve,
     gated_norm,
-    keep_inputs,
     key_rows,
     load_log_gates,
+    move_window,
     value_channels,
 )
 from fastweight.engines.pool.kernels.slots import (
@@ -27,6 +27,7 @@ from fastweight.engines.pool.kernels.slots import (
     gate_window,
     mark,
     pending_keys,
+    prefetch_state,
     step_window,
     window_of,
 )
@@ -141,15 +142,14 @@ def decode_mixer(
         return
 
     pending, side = tl.load(mark(pool, place, PENDING_MARK)), tl.load(mark(pool, place, SIDE_MARK))
+    prefetch_state(pool, place, pending, C)
     window = window_of(pool, place, side, C)
-    rows = tl.arange(0, C.window_rows)
-    following, last = window_of(pool, place, 1 - side, C), span.length - C.reach + rows
-    keep_inputs(following, rows, C.reach, qkv, window, place, span, last, C)
+    move_window(window_of(pool, place, 1 - side, C), qkv, window, place, span, C)
     channels, exists = value_channels(place, tl.arange(0, C.value_width), C)
     for token in tl.range(1 if C.one_token else span.length, num_stages=1, disable_licm=True):
         pending, row = fold_if_due(pool, place, pending, C), token + tl.arange(0, 1)
-        query = key_rows(qkv, weights, window, None, place, span, row, 0, C)
-        key = key_rows(qkv, weights, window, None, place, span, row, 1, C)
+        query = key_rows(qkv, weights, window, place, span, row, 0, C)
+        key = key_rows(qkv, weights, window, place, span, row, 1, C)
         value = convolve(qkv, weights, window, None, place, span, row, channels, exists, C)
         opening = load_tile(token_window(z, span, head, C.value_dim, 1, C.value_width), token, 0)
         o = _step(pool, place, pending, query, key, value, gates, span, row, C) * scale

@@ -39,8 +39,11 @@ def load_inputs(
     rows = tokens[:, None]
     given = row_address(qkv, span.batch, span.start + rows, 0) + channels[None, :]
     inputs = tl.load(given, exists[None, :] & (rows >= 0) & (rows < span.length), 0.0)
-    kept = window + (C.reach + rows) * C.channels + channels[None, :]
-    return inputs.to(tl.float32) + tl.load(kept, exists[None, :] & (rows < 0), 0.0).to(tl.float32)
+    cells = window + (C.reach + rows) * C.channels + channels[None, :]
+    kept = tl.load(cells, exists[None, :] & (rows < 0), 0.0)
+    if kept.dtype != inputs.dtype:
+        inputs, kept = inputs.to(tl.float32), kept.to(tl.float32)
+    return inputs + kept
 
 
 @triton.jit
@@ -69,10 +72,12 @@ def convolve(
     columns, inside = channels[None, :], exists[None, :]  # a vector would get another layout
     if weights.bias is not None:
         total += tl.load(weights.bias + columns, inside, 0.0).to(tl.float32)
+    taps = tl.arange(0, C.taps)[None, None, :]
+    cells = weights.convolution + columns[:, :, None] * (C.reach + 1) + taps
+    filters = tl.load(cells, inside[:, :, None] & (taps <= C.reach), 0.0).to(tl.float32)
     for tap in tl.static_range(C.reach, -1, -1):
-        weight = tl.load(weights.convolution + columns * (C.reach + 1) + tap, inside, 0.0)
         inputs = load_inputs(qkv, window, span, tokens, channels, exists, C)
-        total += inputs * weight.to(tl.float32)
+        total += inputs.to(tl.float32) * tl.sum(tl.where(taps == tap, filters, -0.0), 2)
         tokens = token_before(parents, place.sequence, tokens)
     return total * sigmoid(total)
 
@@ -97,7 +102,6 @@ def key_rows(
     qkv: Strided,
     weights: Weights,
     window,
-    parents: Indices | None,
     place: Place,
     span: Span,
     tokens: tl.tensor,
@@ -105,7 +109,7 @@ def key_rows(
     C: tl.constexpr,
 ) -> tl.tensor:
     channels, exists = key_channels(place, PART, C)
-    return convolve(qkv, weights, window, parents, place, span, tokens, channels, exists, C)
+    return convolve(qkv, weights, window, None, place, span, tokens, channels, exists, C)
 
 
 @triton.jit
@@ -120,26 +124,18 @@ def own_channels(place: Place, PART: tl.constexpr, C: tl.constexpr) -> tuple[tl.
 
 
 @triton.jit
-def keep_inputs(
-    table,
-    rows: tl.tensor,
-    count: tl.tensor,
-    qkv: Strided,
-    window,
-    place: Place,
-    span: Span,
-    tokens: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """Copy those tokens' inputs to the first `count` of those rows of a `[rows, D]` table."""
+def move_window(following, qkv: Strided, window, place: Place, span: Span, C: tl.constexpr) -> None:
+    """Fill the window that follows the span."""
+    rows = tl.arange(0, C.window_rows)
+    tokens = span.length - C.reach + rows
     inputs = ()
     for part in tl.static_range(3):  # the compiler moves no load past a store
         own = own_channels(place, part, C)
         inputs += (load_inputs(qkv, window, span, tokens, own[0], own[1], C),)
     for part in tl.static_range(3):
         own = own_channels(place, part, C)
-        cells = table + rows[:, None] * C.channels + own[0][None, :]
-        tl.store(cells, inputs[part], own[1][None, :] & (rows[:, None] < count))
+        cells = following + rows[:, None] * C.channels + own[0][None, :]
+        tl.store(cells, inputs[part], own[1][None, :] & (rows[:, None] < C.reach))
 
 
 @triton.jit

@@ -12,12 +12,16 @@ import triton.language as tl
 from fastweight.engines.pool.storage import DEFERRED, DRAFTED, PENDING, SIDE, Storage
 from fastweight.tiles.decay import decayed, exp
 from fastweight.tiles.integers import reveal
-from fastweight.tiles.matmul import matmul
+from fastweight.tiles.matmul import matmul, tf32_matmul
 from fastweight.tiles.pools import Indices, load_index
 from fastweight.tiles.windows import Window, load_tile, open_window, store_tile
 
 MOST_PENDING = tl.constexpr(DEFERRED)
 PENDING_MARK, SIDE_MARK, DRAFTED_MARK = map(tl.constexpr, (PENDING, SIDE, DRAFTED))
+_PREFETCH_16_KIB = tl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+    " @p cp.async.bulk.prefetch.L2.global [$1], 16384; }"
+)
 
 
 class Place(NamedTuple):
@@ -29,12 +33,16 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def find_place(slots: Indices, count: tl.tensor, C: tl.constexpr) -> Place:
-    """`count` is the hidden number of slots. Until this call, the kernel before may be running."""
+def find_place(slots: Indices, count: tl.tensor, C: tl.constexpr, PARTS: tl.constexpr = 0) -> Place:
+    """`count` is the hidden number of slots. Until this call, the kernel before may be running.
+
+    A sequence has a program for each value head, or else `PARTS` that only read its first.
+    """
     if C.starts_early:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    sequence, head = tl.program_id(0) // C.value_heads, tl.program_id(0) % C.value_heads
+    sequence = tl.program_id(0) // (PARTS if PARTS else C.value_heads)
+    head = tl.program_id(0) % (1 if PARTS else C.value_heads)
     slot = load_index(slots, sequence, 0)
     is_real = (slot >= 0) & (slot < reveal(count))
     return Place(sequence, head, slot, is_real, slot * C.value_heads + head)
@@ -86,6 +94,32 @@ def state_window(pool: Storage, place: Place, ROWS: tl.constexpr, C: tl.constexp
 
 
 @triton.jit
+def _prefetch_steps(
+    table, place: Place, pending: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
+) -> None:
+    """The first 128 lines of the pending ones."""
+    offsets = tl.minimum(tl.arange(0, 128) * 32, tl.maximum(pending * WIDTH - 1, 0))
+    cells = step_rows(table, place, 0, WIDTH, C) + offsets
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [cells], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_state(pool: Storage, place: Place, pending: tl.tensor, C: tl.constexpr) -> None:
+    """It then reaches the L2 cache while the program waits for one small load after another.
+
+    More than the start of the written state would delay those loads.
+    """
+    if C.prefetches:
+        _prefetch_steps(pool.log_gates, place, pending, C.key_dim if C.channel_gate else 1, C)
+        _prefetch_steps(pool.keys, place, pending, C.key_dim, C)
+        _prefetch_steps(pool.updates, place, pending, C.value_dim, C)
+        SIZE: tl.constexpr = C.value_dim * C.key_dim
+        if SIZE >= 8192 and SIZE % 8 == 0:
+            first = pool.states + place.index * SIZE
+            tl.inline_asm_elementwise(_PREFETCH_16_KIB, "=r,l", [first], tl.int32, False, 1)
+
+
+@triton.jit
 def pending_keys(
     pool: Storage,
     place: Place,
@@ -117,7 +151,11 @@ def fold_if_due(pool: Storage, place: Place, pending: tl.tensor, C: tl.constexpr
             for row in tl.range(0, C.value_dim, C.value_block, num_stages=2):
                 state = decayed(load_tile(states, row, 0).to(tl.float32), total, C.split_gate)
                 written = load_tile(updates, first, row)
-                store_tile(states, row, 0, matmul(written.T, keys, state))
+                if C.narrow:
+                    state = tf32_matmul(written.T, keys, state)
+                else:
+                    state = matmul(written.T, keys, state)
+                store_tile(states, row, 0, state)
             tl.debug_barrier()  # other threads read what these have stored, and replace the steps
         pending = pending * 0
     return pending
