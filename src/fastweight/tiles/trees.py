@@ -33,28 +33,32 @@ def path_to(parents: Indices, sequence: tl.tensor, token: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def ancestry(parents: Indices | None, sequence: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Where column j is on the path to row i. No parents mean a chain."""
+    token = tl.arange(0, SIZE)
+    if parents is None:
+        related = token[:, None] >= token[None, :]
+    else:
+        parent = parent_of(parents, sequence, token)
+        paths, leap = bit_of(token), tl.where(parent < 0, token, parent)
+        for doubling in tl.static_range(6):
+            if 1 << doubling < SIZE:
+                paths |= tl.gather(paths, leap, 0)
+                leap = tl.gather(leap, leap, 0)
+        related = is_on(paths[:, None], token[None, :])
+    return related
+
+
+@triton.jit
 def paths_of(parents: Indices | None, sequence: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The path to each token. No parents mean a chain."""
+    """The path to each token, for uses in several layouts. `ancestry` would gather for each."""
     token = tl.arange(0, SIZE)
     paths = bit_of(token)
     if parents is None:
         paths |= paths - 1
     else:
-        parent = parent_of(parents, sequence, token)
-        leap = tl.where(parent < 0, token, parent)
-        for doubling in tl.static_range(6):
-            if 1 << doubling < SIZE:
-                paths |= tl.gather(paths, leap, 0)
-                leap = tl.gather(leap, leap, 0)
+        token = parent_of(parents, sequence, token)
+        while tl.max(token) >= 0:
+            paths |= tl.where(token >= 0, bit_of(tl.maximum(token, 0)), 0)
+            token = parent_of(parents, sequence, token)
     return paths
-
-
-@triton.jit
-def ancestry(parents: Indices | None, sequence: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Where column j is on the path to row i."""
-    token = tl.arange(0, SIZE)
-    if parents is None:
-        related = token[:, None] >= token[None, :]
-    else:
-        related = is_on(paths_of(parents, sequence, SIZE)[:, None], token[None, :])
-    return related

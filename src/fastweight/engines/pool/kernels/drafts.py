@@ -65,13 +65,6 @@ def _apart(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _settled(paths: tl.tensor) -> tl.tensor:
-    """Triton would gather them again in each layout that uses them, by thousands of selects."""
-    low, high = arrived(paths.to(tl.uint32)), arrived((paths >> 32).to(tl.int32))
-    return low.to(tl.int64) | (high.to(tl.int64) << 32 if paths.shape[0] > 32 else 0)
-
-
-@triton.jit
 def _by_channel(
     query: tl.tensor, key: tl.tensor, gate: tl.tensor, paths: tl.tensor, length: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -214,7 +207,7 @@ def draft_mixer(
     writers, earlier = pending_keys(pool, place, 0, pending, MOST_PENDING, C)
     beta = load_beta(gates, span, head, token, C.beta_ceiling)[0][None, :]
     gate = load_log_gates(gates, span, head, token, C)
-    paths = _settled(paths_of(parents, place.sequence, C.tokens))
+    paths = paths_of(parents, place.sequence, C.tokens)
 
     query_norm, key_norm = norm_factor(query, True) * scale, norm_factor(key, True)
     unit_key = key * key_norm[:, None]
