@@ -77,6 +77,11 @@ def test_other_layers(portable_backend, layer):
     assert_prefills(wanted=(64, 64, 65, -64, 0), **layer)
 
 
+@pytest.mark.parametrize("bound", [None, -5.0])
+def test_the_hopper_kernels_of_kda(hopper_backend, bound):
+    assert_prefills(channel_gate=True, lower_bound=bound)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [64, 256])
 def test_segments(triton_backend, monkeypatch, tokens):
