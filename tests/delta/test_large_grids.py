@@ -22,8 +22,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("kda", [False, True])
 def test_offsets_past_32_bits(backend, monkeypatch, kda):
-    if kda and backend != "triton":
-        pytest.skip("PyTorch's gates would fill the GPU, and Hopper has no kernels for them")
+    if kda and backend == "torch":
+        pytest.skip("its gates would fill the GPU")
     if backend == "hopper":  # which would split the single row in time
         monkeypatch.setenv("FASTWEIGHT_BATCH_INVARIANT", "1")
     row = make([17477], heads=(16, 64), packed=False, channel_gate=kda)
@@ -68,8 +68,6 @@ LARGE_GRIDS = {
 @pytest.mark.parametrize("grid", LARGE_GRIDS)
 @pytest.mark.parametrize("kda", [False, True])
 def test_a_large_grid_is_right_30_times_bit_for_bit(kernel_backend, grid, kda):
-    if kda and kernel_backend == "hopper":
-        pytest.skip("it has no kernels for KDA")
     arguments = make(**LARGE_GRIDS[grid], channel_gate=kda, hard_share=0.02 * kda)
     first = run(arguments)
     for _ in range(29):
