@@ -15,7 +15,7 @@ from fastweight.testing.records import RECORDS
 _SIZES = {
     "chunked": {},
     "diagonal": {"key_dim": 64, "value_dim": 64, "state_v_first": False},
-    "kda": {"key_dim": 64, "value_dim": 64},
+    "kda": dict.fromkeys(("key_dim", "value_dim"), 64 if ON_GPU else 16),  # slow to interpret
     "layer": {"key_dim": 32, "value_dim": 16},
     "pool": {"key_dim": 32, "value_dim": 16},
     "recurrent": {"key_dim": 32, "value_dim": 16},

@@ -89,4 +89,4 @@ BAD = [
 @pytest.mark.parametrize(("message", "changes"), BAD)
 def test_bad_arguments(message, changes):
     with pytest.raises(ValueError, match=message):
-        chunk_kda(**make([5], fused=True) | changes)
+        chunk_kda(**make([5], dims=(64, 64), fused=True) | changes)

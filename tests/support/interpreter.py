@@ -125,6 +125,14 @@ def _promoted(original, semantic, left, right, *options, **keywords):
     return results
 
 
+@_replaces(TritonSemantic, "broadcast_impl_value")
+def _broadcast(original, semantic, left, right):
+    are_alike = left.type.is_block() == right.type.is_block()
+    if are_alike and left.handle.data.shape == right.handle.data.shape:
+        return left, right
+    return original(semantic, left, right)
+
+
 @_replaces(interpreter.GridExecutor, "__call__")
 def _launch(original, *arguments, **keywords):
     _patched.clear()

@@ -8,8 +8,9 @@ from fastweight.testing.accuracy import bound, evaluate_exactly, random_cotangen
 
 
 def make(lengths=helpers.RAGGED, heads=(1, 2), dims=None, dtype="bf16", seed=0, **options):
-    """By default with the smallest heads that the back end takes."""
-    dims = dims or ((128, 128) if BACKEND.get() == "hopper" else (64, 64))
+    """By default with small heads. The interpreter's time grows with each slice of 16 channels."""
+    size = 128 if BACKEND.get() == "hopper" else 64 if helpers.ON_GPU else 32
+    dims = dims or (size, size)
     return helpers.make(lengths, heads, dims, dtype, seed, channel_gate=True, **options)
 
 
