@@ -18,7 +18,7 @@ _SIZES = {
     "kda": dict.fromkeys(("key_dim", "value_dim"), 64 if ON_GPU else 16),  # slow to interpret
     "layer": {"key_dim": 32, "value_dim": 16},
     "pool": {"key_dim": 32, "value_dim": 16},
-    "recurrent": {"key_dim": 32, "value_dim": 16},
+    "recurrent": {"key_dim": 32 if ON_GPU else 16, "value_dim": 16},
     "serving": {"key_dim": 32, "value_dim": 16},
 }
 _ON_HOPPER = "chunked", "kda"  # families. Theirs take heads of 128

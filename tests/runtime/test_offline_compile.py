@@ -25,6 +25,7 @@ EXPECTED = {
     "pool": {"decode_mixer", "convolve_drafts", "draft_mixer", "commit_drafts"},
 }
 AS_SM_80 = "sm_89", "sm_120"  # they have its mma instructions, and less shared memory
+USUAL_TARGETS = {"chunked": TARGETS.keys() - {"sm_120"}, "diagonal": ["sm_89", "sm_90"]}
 DELTA = {"operator": "chunk_gated_delta_rule"}
 pytestmark = pytest.mark.slow
 
@@ -48,7 +49,7 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
     """The first case goes to machine code. So do the others where they have wgmmas."""
-    if family in COSTLY and target != "sm_89":
+    if target not in USUAL_TARGETS.get(family, ["sm_89"]):
         only_if_all_are_compiled(request)
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
     first, *others = cases = [
@@ -69,7 +70,9 @@ def test_kernels_fit(request, target, family):
     [{"fused": True, "state_v_first": True}, {"dtype": "fp16", "value_heads": 1}],
     ids=["bf16", "fp16"],
 )
-def test_hopper_kernels_fit_unserialised_and_compile_once(layer):
+def test_hopper_kernels_fit_unserialised_and_compile_once(request, layer):
+    if layer.get("dtype") == "fp16":
+        only_if_all_are_compiled(request)
     batches = [[70, 70], [1], [16] * 200, [3000], [0]]
     report = compile_offline(
         "sm_90", [DELTA | layer | {"backend": "hopper", "lengths": x} for x in batches]

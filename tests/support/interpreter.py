@@ -133,6 +133,42 @@ def _broadcast(original, semantic, left, right):
     return original(semantic, left, right)
 
 
+_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_ORDER = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+_OPERATORS = {f"__{name}__": x for name, x in (_ARITHMETIC | _LOGIC | _ORDER).items()}
+_signatures = {}
+
+
+def _straight_to_numpy(name, method, semantic):
+    """The first call with a pair of types goes through Triton, which checks and promotes them."""
+    operation = _OPERATORS[name]
+
+    def call(left, right, _semantic=None):
+        right = right.value if type(right) is tl.constexpr else right
+        key = name, _kind(left), _kind(right)
+        if known := _signatures.get(key):
+            dtype, like = known
+            values = right.handle.data if isinstance(right, tl.tensor) else right
+            data = operation(np.asarray(left.handle.data, dtype), np.asarray(values, dtype))
+            return tl.tensor(TensorHandle(data, like.handle.dtype), like.type)
+        result = method(left, right, _semantic=semantic)
+        if all(key) and not result.dtype.is_ptr():
+            promoted, _ = semantic.binary_op_type_checking_impl(left, right)
+            _signatures[key] = promoted.handle.data.dtype, result
+        return result
+
+    return call
+
+
+@_replaces(interpreter, "_patch_attr")
+def _builtin(original, owner, name, member, builder, scope):
+    if owner is tl.tensor and name in _OPERATORS:
+        scope.set_attr(owner, name, _straight_to_numpy(name, member, TritonSemantic(builder)))
+    else:
+        original(owner, name, member, builder, scope)
+
+
 @_replaces(interpreter.GridExecutor, "__call__")
 def _launch(original, *arguments, **keywords):
     _patched.clear()
