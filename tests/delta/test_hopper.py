@@ -1,5 +1,7 @@
 """The Hopper back end is right however it spreads a batch, and steps aside when it must."""
 
+import functools
+
 import pytest
 import torch
 from support.helpers import HAS_HOPPER, ON_GPU, assert_accurate, assert_identical, make, run
@@ -11,13 +13,7 @@ from delta.test_memory import run_guarded
 from fastweight import chunk_gated_delta_rule, use_backend
 from fastweight.engines.delta.hopper import backend
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
-from fastweight.engines.delta.hopper.schedule import (
-    UNCUT,
-    Load,
-    Schedule,
-    schedule_scans,
-    size_slabs,
-)
+from fastweight.engines.delta.hopper.schedule import Load, Schedule, schedule_scans, size_slabs
 from fastweight.runtime import backends, plan
 from fastweight.runtime.device import TARGETS
 from fastweight.testing.check import backend_for
@@ -29,39 +25,50 @@ def emulated(*values):
     return pytest.param(*values, marks=pytest.mark.emulated)
 
 
+def cut(width, parts):
+    return Schedule((width,), cuts=12, least_parts=parts)
+
+
+def force_schedule(monkeypatch, schedule, slabs=1, processors=4):
+    def size(load, group, _):
+        return -(-load.heads // group // slabs) * group if load.backward else load.heads
+
+    monkeypatch.setattr(backend, "schedule_scans", lambda _: schedule)
+    monkeypatch.setattr(backend, "size_slabs", size)
+    monkeypatch.setattr(backend, "multiprocessors_of", lambda _: processors)
+    plan.forget_plans()
+
+
 @pytest.fixture
 def force(monkeypatch, hopper_backend):
-    def force(schedule, slabs=1):
-        def size(load, group, _):
-            return -(-load.heads // group // slabs) * group if load.backward else load.heads
-
-        monkeypatch.setattr(backend, "schedule_scans", lambda *_, **__: schedule)
-        monkeypatch.setattr(backend, "size_slabs", size)
-        plan.forget_plans()
-
-    return force
+    return functools.partial(force_schedule, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [emulated(FUSED), {}, {"dtype": "fp16"}],
-    ids=str,
-)
+@pytest.mark.parametrize("options", [emulated(FUSED), {}, {"dtype": "fp16"}], ids=str)
 def test_both_widths_give_the_same_bits(force, options):
     arguments = make([0, 400], **options)  # long enough for every ring to wrap
-    force(Schedule(WIDE))
+    force(Schedule((WIDE,)))
     wide = assert_accurate(arguments)
-    force(Schedule(NARROW))
+    force(Schedule((NARROW,)))
     assert_identical(run(arguments), wide)
+
+
+@pytest.mark.parametrize(("width", "processors"), [emulated(WIDE, 4), (NARROW, 8), (WIDE, 6)])
+def test_a_relay_changes_no_bit(force, width, processors):
+    arguments = make([130, 200, 0, 66])
+    force(Schedule((WIDE,)), processors=2)  # one gang
+    alone = assert_accurate(arguments)
+    force(Schedule((width,)), processors=processors)
+    assert_identical(run(arguments), alone)
 
 
 @pytest.mark.parametrize(
     ("schedule", "options"),
     [
-        emulated(Schedule(WIDE, 2, 2), {"lengths": [70, 0, 330, 129] if ON_GPU else [5, 0, 270]}),
-        emulated(Schedule(NARROW, 1, 3), {"lengths": [60, 193], **FUSED}),
-        (Schedule(WIDE, 1, 1), {"lengths": [70, 130], "dtype": "fp16"}),
-        (Schedule(WIDE, 1, 1), {"lengths": [130, 130], "packed": False}),
+        emulated(cut(WIDE, 3), {"lengths": [70, 0, 330, 129] if ON_GPU else [5, 0, 270]}),
+        emulated(cut(NARROW, 4), {"lengths": [60, 193], **FUSED}),
+        (cut(WIDE, 3), {"lengths": [70, 130], "dtype": "fp16"}),
+        (cut(WIDE, 3), {"lengths": [130, 130], "packed": False}),
     ],
     ids=str,
 )
@@ -70,15 +77,15 @@ def test_cuts(force, schedule, options):
     assert_accurate(make(**options))
 
 
-def test_cuts_without_states(force):
-    force(Schedule(WIDE, 1, 1))
-    assert_accurate(
-        make([130], packed=False) | {"initial_state": None, "output_final_state": False}
-    )
+@pytest.mark.parametrize("lengths", [[130], emulated([0, 130, 0, 64, 1])], ids=str)
+def test_cuts_without_states(force, lengths):
+    force(cut(WIDE, 3))
+    arguments = make(lengths, packed=len(lengths) > 1)
+    assert_accurate(arguments | {"initial_state": None, "output_final_state": False})
 
 
 def test_cuts_keep_a_state_that_barely_changes(force):
-    force(Schedule(WIDE, 1, 1))
+    force(cut(WIDE, 12))
     arguments = make([768])
     arguments |= {"g": torch.full_like(arguments["g"], -2e-5), "beta": arguments["beta"] * 1e-4}
     assert_accurate(arguments)
@@ -90,7 +97,7 @@ def test_cuts_keep_a_state_that_barely_changes(force):
     ids=str,
 )
 def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
-    force(Schedule(WIDE, 1, 1))
+    force(cut(WIDE, 3))
     arguments = make([130, 60, 10])
     arguments["cu_seqlens"].copy_(torch.tensor(offsets))
     assert run_guarded(arguments)["o"].shape == arguments["v"].shape
@@ -98,7 +105,7 @@ def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
 
 @pytest.mark.parametrize("heads", [emulated((3, 3)), emulated((2, 4)), (2, 6)])
 def test_two_slabs(force, heads):
-    force(Schedule(WIDE, 1, 1), slabs=2)
+    force(cut(WIDE, 2), slabs=2)
     assert_accurate(make([130, 3] if ON_GPU else [70], heads))
 
 
@@ -111,22 +118,22 @@ def test_an_fp64_reference_does_not_skip_a_hopper_test(hopper_backend):
     assert o.dtype == torch.float64
 
 
-def test_the_cost_model():
-    def schedule(heads, sequences, chunks, ragged=False, may_cut=True):
-        return schedule_scans(Load(sequences, chunks, heads, False, 132, may_cut), ragged)
+def test_only_launches_that_may_have_work_are_made():
+    def schedule(heads, sequences, chunks, rows=1, may_cut=True):
+        return schedule_scans(Load(rows, chunks, sequences, heads, False, 132, may_cut))
 
-    assert schedule(32, 8, 64) == Schedule(WIDE)
-    assert schedule(8, 1, 4) == Schedule(NARROW)
-    assert schedule(8, 1, 512).size <= 64
-    assert schedule(8, 1, 512, may_cut=False) == Schedule(NARROW)
-    assert 64 < schedule(32, 8, 64, ragged=True).limit < UNCUT  # one may hold nearly all tokens
+    assert schedule(32, 8, 64, rows=8) == Schedule((WIDE,))
+    assert schedule(8, 1, 4) == schedule(8, 1, 512, may_cut=False) == Schedule((NARROW,))
+    assert schedule(8, 1, 512).cuts >= 16
+    assert schedule(32, 8, 512).cuts >= 3  # one may hold nearly all tokens
+    assert schedule(64, 8, 512) == Schedule((WIDE, NARROW))
 
 
 def test_slabs_halve_the_workspace_unless_they_idle_the_gpu():
     def slab(sequences, chunks, heads=32, group=2):
-        return size_slabs(Load(sequences, chunks, heads, True, 132, True), group, group == 2)
+        return size_slabs(Load(1, chunks, sequences, heads, True, 132, True), group, group == 2)
 
-    assert slab(8, 64) == 16
+    assert slab(8, 512) == 16
     assert slab(1, 512) == slab(1, 8, group=4) == 32
     assert slab(1, 512, heads=9, group=3) == 6
 

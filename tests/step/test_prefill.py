@@ -8,11 +8,10 @@ from support.pools import FUSED, POOL, SLOTS, assert_states, assert_update, indi
 
 pytest.importorskip("triton")
 
+from delta.test_hopper import cut, force_schedule
 from delta.test_schedules import forced, kernels
 
-from fastweight.engines.delta.hopper import backend as hopper
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
-from fastweight.engines.delta.hopper.schedule import Schedule
 from fastweight.plugins import rules
 from fastweight.runtime import compile
 from fastweight.testing.serving import exact_tree
@@ -93,5 +92,5 @@ def test_segments(triton_backend, monkeypatch, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize(("variant", "tokens"), [(WIDE, 64), (NARROW, 192)])
 def test_cuts(hopper_backend, monkeypatch, variant, tokens):
-    monkeypatch.setattr(hopper, "schedule_scans", lambda *_, **__: Schedule(variant, 2, 2))
+    force_schedule(monkeypatch, cut(variant, 3))
     assert_prefills([270], [tokens])

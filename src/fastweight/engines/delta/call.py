@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.delta.config import Layer
-from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.buffer import ALIGNMENT, computed
@@ -84,30 +83,21 @@ class Call:
             "slots": Slots._make([*tables, *map(hide, numbers)]),
         }
 
-    def finish_gradients(
-        self, sums: Tensor, *, dq: Strided, dk: Strided, dv: Strided, d_initial: Strided | None
-    ) -> Gradients:
-        """Add those of the gates and their parameters."""
-        p, heads, variant = self.p, self.layer.value_heads, gate_variant(self.layer, self.chunk)
-        dg, d_beta = p.g.new_empty(p.g.shape), p.beta.new_empty(p.beta.shape)
-        shares = None if p.A_log is None else sums.new_full((heads, self.entries, 2), 0)
-        self.plan.launch(
-            gate_gradients,
-            variant,
-            (self.entries * heads // variant.config.heads, 1),
-            gates=self.gates,
-            sequences=self.sequences,
-            sums=sums,
-            dq=dq,
-            dk=dk,
-            dv=dv,
-            dg=scalars(dg),
-            d_beta=scalars(d_beta),
-            d_parameters=shares,
-        )
+    def new_gate_gradients(self) -> dict[str, Any]:
+        """The results of `finish_gates`."""
+        p, shape = self.p, (self.layer.value_heads, self.entries, 2)
+        return {
+            "dg": scalars(p.g.new_empty(p.g.shape)),
+            "d_beta": scalars(p.beta.new_empty(p.beta.shape)),
+            "d_parameters": None if p.A_log is None else p.g.new_full(shape, 0, dtype=torch.float32),
+        }
+
+    def gradients(self, results: dict[str, Any], d_initial: Strided | None) -> Gradients:
+        """From the kernels' results, which have the parameters' gradients in shares."""
         d_A_log, d_dt_bias = (
-            None if x is None else computed(_sum_shares, x, shares, index)
-            for index, x in enumerate((p.A_log, p.dt_bias))
+            None if x is None else computed(_sum_shares, x, results["d_parameters"], index)
+            for index, x in enumerate((self.p.A_log, self.p.dt_bias))
         )
+        tokenwise = (results[name].data for name in ("dq", "dk", "dv", "dg", "d_beta"))
         d_state = None if d_initial is None else d_initial.data
-        return Gradients(dq.data, dk.data, dv.data, dg, d_beta, d_state, d_A_log, d_dt_bias)
+        return Gradients._make([*tokenwise, d_state, d_A_log, d_dt_bias])

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastweight.engines.delta.call import Call, new_like
 from fastweight.engines.delta.config import MAX_KEY_DIM, choose_configs
+from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.kernels.gradients import Buffers, chunk_gradients
 from fastweight.engines.delta.kernels.prepare import prepare_chunks
 from fastweight.engines.delta.kernels.scans import scan_backward, scan_forward, scan_maps
@@ -165,4 +166,9 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
         dk=dk,
         scale=p.query_scale,
     )
-    return call.finish_gradients(sums, dq=dq, dk=dk, dv=dv, d_initial=d_initial)
+    results = {"dq": dq, "dk": dk, "dv": dv} | call.new_gate_gradients()
+    variant = gate_variant(call.layer, call.chunk)
+    grid = call.entries * call.layer.value_heads // variant.config.heads, 1
+    given = {"gates": call.gates, "sequences": call.sequences, "sums": sums}
+    plan.launch(gate_gradients, variant, grid, given, results)
+    return call.gradients(results, d_initial)

@@ -7,7 +7,7 @@ from fastweight.tiles.hopper.names import gl, jit, tma, tma_load, tma_store
 from fastweight.tiles.hopper.wgmma import TILE
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Span
-from fastweight.tiles.strided import Strided, row_address, row_stride
+from fastweight.tiles.strided import Strided
 
 _STACKED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 5))
 _UNBOUNDED = gl.constexpr(2**31 - 1)
@@ -18,13 +18,6 @@ def describe_rows(origin, stride: gl.tensor, height: gl.tensor, WIDTH: gl.conste
     """A matrix of 128 columns, in tiles of `WIDTH`. An empty one must not be accessed."""
     shape = [gl.maximum(height, 1), 128]
     return tma.make_tensor_descriptor(origin, shape, [stride, 1], [64, WIDTH], TILE)
-
-
-@jit
-def describe_span(x: Strided, span: Span, head: gl.tensor, WIDTH: gl.constexpr):
-    """The span's tokens in one head of a `[B, T, heads, 128]` tensor."""
-    origin = row_address(x, span.batch, span.start, head)
-    return describe_rows(origin, row_stride(x), span.length, WIDTH)
 
 
 @jit
@@ -47,12 +40,12 @@ def _stacked(tile):
 
 
 @jit
-def load_chunk(chunks, span: Span, head: gl.tensor, column: gl.constexpr, barrier, tile) -> None:
+def load_chunk(chunks, span: Span, head: gl.tensor, column: gl.tensor, barrier, tile) -> None:
     coordinates = [span.batch, head, span.start + span.length, 64 - span.length, column]
     tma_load(chunks, coordinates, barrier, _stacked(tile))
 
 
 @jit
-def store_chunk(chunks, span: Span, head: gl.tensor, tile) -> None:
-    coordinates = [span.batch, head, span.start + span.length, 64 - span.length, 0]
+def store_chunk(chunks, span: Span, head: gl.tensor, column: gl.tensor, tile) -> None:
+    coordinates = [span.batch, head, span.start + span.length, 64 - span.length, column]
     tma_store(chunks, coordinates, _stacked(tile))

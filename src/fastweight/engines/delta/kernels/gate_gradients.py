@@ -6,6 +6,7 @@ As the last kernel of a backward pass, it also clears every gradient's spare tok
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -26,7 +27,7 @@ from fastweight.runtime.compile import Variant
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
 from fastweight.tiles.scalars import Scalars, store_scalars
-from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
 from fastweight.tiles.spare import clear_spare_scalars, clear_spare_tokens
 from fastweight.tiles.strided import Strided
 
@@ -49,6 +50,70 @@ def gate_variant(layer: Layer, chunk: int) -> Variant:
     return Variant(GateConfig(*sizes, heads, chunk, layer.beta_ceiling), -(-heads // 2))
 
 
+class Sums(NamedTuple):
+    """Those of `workspace`, as `[heads, tokens]`."""
+
+    crossing: tl.tensor
+    reads_state: tl.tensor  # by the query and by the key
+    feeds_tokens: tl.tensor
+    feeds_state: tl.tensor
+    carried: tl.tensor
+
+
+@triton.jit
+def clear_spare_gradients(
+    dq: Strided,
+    dk: Strided,
+    dv: Strided,
+    dg: Scalars,
+    d_beta: Scalars,
+    sequences: Sequences,
+    C: tl.constexpr,
+) -> None:
+    clear_spare_tokens(dq, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dk, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dv, sequences, C.value_heads, C.value_dim)
+    clear_spare_scalars(dg, sequences, C.value_heads)
+    clear_spare_scalars(d_beta, sequences, C.value_heads)
+
+
+@triton.jit
+def finish_gates(
+    gates: Gates,
+    sequences: Sequences,
+    span: Span,
+    head: tl.tensor,
+    token: tl.tensor,
+    sums: Sums,
+    dg: Scalars,
+    d_beta: Scalars,
+    d_parameters,
+    C: tl.constexpr,
+) -> None:
+    """Store a chunk's gradients. `head` is a column, and `token` a row.
+
+    `d_parameters` is `[value heads, entries, 2]`: each chunk's share for `A_log` and `dt_bias`.
+    """
+    gate, gate_slope, by_rate = load_gate(gates, span, head, token)
+    beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
+    store_scalars(d_beta, span, head, token, (sums.feeds_tokens + sums.feeds_state) * beta_slope)
+
+    # A gate scales every path that starts before its token and ends at it or later. Only those
+    # are summed: none is added and taken away again, so a small dg keeps its precision.
+    leaving = sums.crossing + tl.cumsum(sums.feeds_state * beta, 1)
+    earlier = tl.maximum(token - 1, 0).broadcast_to(leaving.shape)
+    d_gate = tl.where(token > 0, tl.gather(leaving, earlier, 1), 0.0)
+    d_gate += tl.cumsum(sums.reads_state, 1, reverse=True)
+    d_gate += sums.carried * tl.exp(tl.sum(gate, 1, keep_dims=True))
+    live = (token < span.length) & ~is_reset(gate)
+    d_stored = tl.where(live, d_gate * gate_slope, 0.0)
+    store_scalars(dg, span, head, token, d_stored)
+    if d_parameters is not None:
+        shares = d_parameters + 2 * workspace_index(sequences, head, span.entry)
+        tl.store(shares, tl.sum(tl.where(live, d_gate * by_rate, 0.0), 1, keep_dims=True))
+        tl.store(shares + 1, tl.sum(d_stored, 1, keep_dims=True))
+
+
 @triton.jit
 def gate_gradients(
     gates: Gates,
@@ -62,42 +127,20 @@ def gate_gradients(
     d_parameters,
     C: tl.constexpr,
 ) -> None:
-    """One program per entry and block of value heads, whose gates share a sector of memory.
-
-    Tiles are `[heads, tokens]`. `d_parameters` is `[value heads, entries, 2]`: each chunk's share
-    for `A_log` and `dt_bias`.
-    """
+    """One program per entry and block of value heads, whose gates share a sector of memory."""
     BLOCKS: tl.constexpr = C.value_heads // C.heads
     span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
-    clear_spare_tokens(dq, sequences, C.key_heads, C.key_dim)
-    clear_spare_tokens(dk, sequences, C.key_heads, C.key_dim)
-    clear_spare_tokens(dv, sequences, C.value_heads, C.value_dim)
-    clear_spare_scalars(dg, sequences, C.value_heads)
-    clear_spare_scalars(d_beta, sequences, C.value_heads)
+    clear_spare_gradients(dq, dk, dv, dg, d_beta, sequences, C)
     if span.length == 0:
         return
     token = tl.arange(0, C.chunk)
     head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[:, None]
-    index = workspace_index(sequences, head, span.entry)
-    rows = Vectors(sums + index * (SUMS * C.chunk), token)
-    gate, gate_slope, by_rate = load_gate(gates, span, head, token)
-    beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
-    feeds_state = load_row(rows, FEEDS_STATE)
-    feeds = load_row(rows, FEEDS_TOKENS) + feeds_state
-    store_scalars(d_beta, span, head, token, feeds * beta_slope)
-
-    # A gate scales every path that starts before its token and ends at it or later. Only those
-    # are summed: none is added and taken away again, so a small dg keeps its precision.
-    reads_state = load_row(rows, QUERY_READS_STATE) + load_row(rows, KEY_READS_STATE)
-    leaving = load_row(rows, CROSSING) + tl.cumsum(feeds_state * beta, 1)
-    earlier = tl.maximum(token - 1, 0)[None, :].broadcast_to(leaving.shape)
-    d_gate = tl.where(token > 0, tl.gather(leaving, earlier, 1), 0.0)
-    d_gate += tl.cumsum(reads_state, 1, reverse=True)
-    d_gate += load_row(rows, CARRIED) * tl.exp(tl.sum(gate, 1, keep_dims=True))
-    live = (token < span.length) & ~is_reset(gate)
-    d_stored = tl.where(live, d_gate * gate_slope, 0.0)
-    store_scalars(dg, span, head, token, d_stored)
-    if d_parameters is not None:
-        d_rate = tl.where(live, d_gate * by_rate, 0.0)
-        tl.store(d_parameters + 2 * index, tl.sum(d_rate, 1, keep_dims=True))
-        tl.store(d_parameters + 2 * index + 1, tl.sum(d_stored, 1, keep_dims=True))
+    rows = Vectors(sums + workspace_index(sequences, head, span.entry) * (SUMS * C.chunk), token)
+    found = Sums(
+        crossing=load_row(rows, CROSSING),
+        reads_state=load_row(rows, QUERY_READS_STATE) + load_row(rows, KEY_READS_STATE),
+        feeds_tokens=load_row(rows, FEEDS_TOKENS),
+        feeds_state=load_row(rows, FEEDS_STATE),
+        carried=load_row(rows, CARRIED),
+    )
+    finish_gates(gates, sequences, span, head, token[None, :], found, dg, d_beta, d_parameters, C)

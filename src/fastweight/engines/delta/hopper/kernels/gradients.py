@@ -1,15 +1,33 @@
-"""The kernel for dq, dk and the sums behind dg and dbeta, with all its roles and mbarriers.
+"""The kernel for dq, dk, dg and dbeta, with all its roles and mbarriers.
 
     _load ─ dO, Z, dV → _pair_tokens ─ gradients of K Qᵀ and K Kᵀ ─┐
       └──── dO, Z, dV, S, dS' ─────────────────────────────→ _meet_states ─ dq, dk →
+    _weigh ─ factors → both of those ─ sums → _finish ─ dg, dbeta →
 
-A *task* is a chunk of one key head, and iteration `i` takes one of its value heads. CTAs take the
-tasks in turn. Tiles that are 128 value channels wide are held as two halves.
+A *task* is a chunk of one key head, and iteration `i` takes one of its value heads. Tiles that are
+128 value channels wide are held as two halves.
 """
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.kernels.segments import Slab, slab_heads
+from fastweight.engines.delta.hopper.kernels.factors import load_factors
+from fastweight.engines.delta.hopper.kernels.rosters import (
+    CLOSES,
+    GRADIENTS,
+    OPENS,
+    Kept,
+    Roster,
+    Slab,
+    Work,
+    chunk_of,
+    count_chunks,
+    kept_row,
+    load_work,
+    open_roster,
+    small,
+)
+from fastweight.engines.delta.hopper.kernels.states import describe_kept
+from fastweight.engines.delta.kernels.gate_gradients import Sums, finish_gates
 from fastweight.engines.delta.kernels.workspace import (
     BETA,
     CARRIED,
@@ -22,15 +40,13 @@ from fastweight.engines.delta.kernels.workspace import (
     QUERY_NORM,
     QUERY_READS_STATE,
     SUMS,
-    Vectors,
-    load_last,
-    load_row,
-    store_row,
 )
+from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import mbarriers, wgmma
 from fastweight.tiles.hopper.instructions import add_now, pinned, widened
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, role_barrier, tma, tma_load
-from fastweight.tiles.hopper.tma import describe_chunks, describe_rows, load_chunk, store_chunk
+from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
+from fastweight.tiles.hopper.vectors import VECTOR
 from fastweight.tiles.hopper.wgmma import (
     SQUARE,
     TILE,
@@ -43,9 +59,12 @@ from fastweight.tiles.hopper.wgmma import (
     shared_tiles,
     transposed,
 )
-from fastweight.tiles.integers import reveal
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.scalars import Scalars
+from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.strided import Strided
+
+_FACTORS, _STAGES = gl.constexpr(4), gl.constexpr(3)  # rows, and iterations of the vectors
+_ONE_ROW = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [1, 1], [1, 0]))
 
 
 class Tiles(NamedTuple):
@@ -57,6 +76,8 @@ class Tiles(NamedTuple):
     state: Shared
     d_state: Shared
     d_grams: Shared  # the gradients of K Qᵀ and K Kᵀ, by writer and reader
+    factors: Shared  # these two have the rows of `workspace`
+    sums: Shared
 
 
 class Barriers(NamedTuple):
@@ -71,6 +92,9 @@ class Barriers(NamedTuple):
     state_empty: Shared
     d_state_full: Shared
     d_state_empty: Shared
+    factors_full: Shared
+    sums_full: Shared  # both roles arrive
+    sums_empty: Shared  # and so are the factors
 
 
 class Sources(NamedTuple):
@@ -97,6 +121,8 @@ def new_tiles(dtype: gl.constexpr) -> Tiles:
         shared_tiles(dtype, 2, 64, 128),
         shared_tiles(dtype, 2, 64, 128),
         shared_tiles(dtype, 2, 64, 64),
+        gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, 64], VECTOR),
+        gl.allocate_shared_memory(gl.float32, [_STAGES * SUMS, 64], VECTOR),
     )
 
 
@@ -107,6 +133,8 @@ def new_barriers() -> Barriers:
         mbarriers.new_ring(2, 1), mbarriers.new_ring(2, 2),
         mbarriers.new_ring(1, 1), mbarriers.new_ring(1, 1),
         mbarriers.new_ring(1, 1), mbarriers.new_ring(1, 1),
+        mbarriers.new_ring(_STAGES, 1), mbarriers.new_ring(_STAGES, 2),
+        mbarriers.new_ring(_STAGES, 1),
     )  # fmt: skip
 
 
@@ -122,28 +150,24 @@ def half_of(ring, i: gl.tensor, HALF: gl.constexpr):
 
 
 @jit
-def _count(sequences: Sequences, slab: Slab, C: gl.constexpr) -> gl.tensor:
-    """The candidates for tasks: pairs of an entry, which may be empty, and a key head."""
-    return reveal(sequences.entries).to(gl.int32) * (slab_heads(slab)[1] // C.group)
+def _row(vectors, i: gl.tensor, ROW: gl.constexpr):
+    stage = (gl.cast(i, gl.uint32) % _STAGES).to(gl.int32)
+    return vectors.index(stage * (vectors.shape[0] // _STAGES) + ROW)
 
 
 @jit
-def locate(
-    sequences: Sequences, slab: Slab, candidate: gl.tensor, C: gl.constexpr
-) -> tuple[Span, gl.tensor]:
-    """A candidate's tokens and key head."""
-    first, heads = slab_heads(slab)
-    key_heads = heads // C.group
-    return chunk_span(
-        sequences, candidate // key_heads, 64
-    ), first // C.group + candidate % key_heads
+def _by_row(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return _row(tiles.factors, i, ROW).load(gl.SliceLayout(1, LAYOUT))
 
 
 @jit
-def vectors_at(
-    buffer, sequences: Sequences, span: Span, head: gl.tensor, ROWS: gl.constexpr, token: gl.tensor
-) -> Vectors:
-    return Vectors(buffer + workspace_index(sequences, head, span.entry) * (ROWS * 64), token)
+def _by_column(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return _row(tiles.factors, i, ROW).load(gl.SliceLayout(0, SQUARE))[None, :]
+
+
+@jit
+def _key_head(work: Work, slab: Slab, C: gl.constexpr) -> gl.tensor:
+    return small(slab.first) // C.group + work.member
 
 
 @jit
@@ -158,20 +182,24 @@ def _load_state(source, row: gl.tensor, halves, full, empty, i: gl.tensor) -> No
 def _load(
     tiles: Tiles,
     barriers: Barriers,
+    roster: Roster,
     sources: Sources,
+    states: Kept,
+    d_states: Kept,
     sequences: Sequences,
     slab: Slab,
     C: gl.constexpr,
 ) -> None:
     """A TMA warp. It loads each tile as soon as its buffer is empty."""
     task = 0
-    for candidate in range(gl.program_id(0), _count(sequences, slab, C), gl.num_programs(0)):
-        span, key_head = locate(sequences, slab, candidate, C)
-        if span.length > 0:
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        for chunk in range(count_chunks(work)):
+            span, key_head = chunk_of(work, chunk), _key_head(work, slab, C)
             for member in range(C.group):
                 i, head = task * C.group + member, key_head * C.group + member
-                in_slab = head - slab_heads(slab)[0]
-                pair = in_slab // 2
+                in_slab = work.member * C.group + member
+                pair = in_slab >> 1
                 mbarriers.wait(barriers.values_empty, i - 2)
                 mbarrier = mbarriers.expect_bytes(barriers.values_full, i, 49152)
                 for half in gl.static_range(2):
@@ -179,13 +207,14 @@ def _load(
                     errors = half_of(tiles.errors, i, half)
                     load_chunk(sources.d_out, span, head, 64 * half, mbarrier, d_out)
                     load_chunk(sources.dv, span, head, 64 * half, mbarrier, dv)
-                    if in_slab % 2 == 0:
+                    if in_slab & 1 == 0:
                         load_chunk(sources.even_errors, span, pair, 64 * half, mbarrier, errors)
                     else:
                         load_chunk(sources.odd_errors, span, pair, 64 * half, mbarrier, errors)
-                row = workspace_index(sequences, in_slab, span.entry).to(gl.int32) * 128
+                row = kept_row(states, sequences, slab, work, chunk, in_slab, OPENS)
                 full, empty = barriers.state_full, barriers.state_empty
                 _load_state(sources.states, row, tiles.state, full, empty, i)
+                row = kept_row(d_states, sequences, slab, work, chunk, in_slab, CLOSES)
                 full, empty = barriers.d_state_full, barriers.d_state_empty
                 _load_state(sources.d_states, row, tiles.d_state, full, empty, i)
                 if member == 0:
@@ -197,8 +226,69 @@ def _load(
 
 
 @jit
-def _of_readers(by_writer: Vectors) -> Vectors:
-    return Vectors(by_writer.origin, column_index(64, SQUARE))
+def _weigh(
+    tiles: Tiles,
+    barriers: Barriers,
+    roster: Roster,
+    gates: Gates,
+    norms,
+    sequences: Sequences,
+    slab: Slab,
+    C: gl.constexpr,
+) -> None:
+    """One warp."""
+    i = 0
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        for turn in range(count_chunks(work) * C.group):
+            head = _key_head(work, slab, C) * C.group + turn % C.group
+            found = load_factors(gates, norms, sequences, chunk_of(work, turn // C.group), head, C)
+            mbarriers.wait(barriers.sums_empty, i - _STAGES)
+            _row(tiles.factors, i, GATE_COARSE).store(found.total)
+            _row(tiles.factors, i, BETA).store(found.beta)
+            if C.normalize:
+                _row(tiles.factors, i, QUERY_NORM).store(found.query_norm)
+                _row(tiles.factors, i, KEY_NORM).store(found.key_norm)
+            mbarriers.arrive(barriers.factors_full, i)
+            i += 1
+
+
+@jit
+def _sum(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return _row(tiles.sums, i, ROW).load(gl.SliceLayout(0, _ONE_ROW))[None, :]
+
+
+@jit
+def _finish(
+    tiles: Tiles,
+    barriers: Barriers,
+    roster: Roster,
+    gates: Gates,
+    sequences: Sequences,
+    slab: Slab,
+    dg: Scalars,
+    d_beta: Scalars,
+    d_parameters,
+    C: gl.constexpr,
+) -> None:
+    """One warp."""
+    i, token = 0, column_index(64, _ONE_ROW)[None, :]
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        for turn in range(count_chunks(work) * C.group):
+            mbarriers.wait(barriers.sums_full, i)
+            sums = Sums(
+                crossing=_sum(tiles, i, CROSSING),
+                reads_state=_sum(tiles, i, QUERY_READS_STATE) + _sum(tiles, i, KEY_READS_STATE),
+                feeds_tokens=_sum(tiles, i, FEEDS_TOKENS),
+                feeds_state=_sum(tiles, i, FEEDS_STATE),
+                carried=gl.sum(_sum(tiles, i, CARRIED), 1, keep_dims=True),
+            )
+            mbarriers.arrive(barriers.sums_empty, i)
+            head = _key_head(work, slab, C) * C.group + turn % C.group
+            head, span = gl.full([1, 1], 0, gl.int32, _ONE_ROW) + head, chunk_of(work, turn // C.group)
+            finish_gates(gates, sequences, span, head, token, sums, dg, d_beta, d_parameters, C)
+            i += 1
 
 
 @jit
@@ -221,15 +311,7 @@ def _sum_over_later(paths: gl.tensor, later) -> gl.tensor:
 
 @jit
 def _pair_tokens(
-    tiles: Tiles,
-    barriers: Barriers,
-    later,
-    sequences: Sequences,
-    slab: Slab,
-    all_factors,
-    all_sums,
-    scale: gl.tensor,
-    C: gl.constexpr,
+    tiles: Tiles, barriers: Barriers, roster: Roster, later, scale: gl.tensor, C: gl.constexpr
 ) -> None:
     """A warpgroup for the paths between tokens. A wgmma with its tile `later` sums later readers.
 
@@ -238,48 +320,41 @@ def _pair_tokens(
     later.store(gl.where(on_or_below(1), 1.0, 0.0).to(later.dtype))
     fence_async_shared()
     role_barrier()
-    task = 0
-    for candidate in range(gl.program_id(0), _count(sequences, slab, C), gl.num_programs(0)):
-        span, key_head = locate(sequences, slab, candidate, C)
-        if span.length > 0:
-            d_key_query = gl.zeros([64, 64], gl.float32, SQUARE)
-            d_key_key = gl.zeros_like(d_key_query)
-            for member in range(C.group):
-                i, head = task * C.group + member, key_head * C.group + member
-                factors = vectors_at(
-                    all_factors, sequences, span, head, C.factors, row_index(SQUARE)
-                )
-                beta, written_at = load_row(factors, BETA), load_row(factors, GATE_COARSE)
-                read_at = load_row(_of_readers(factors), GATE_COARSE)
-                mbarriers.wait(barriers.values_full, i)
-                by_query = _errors_against(tiles, tiles.d_out, i)
-                by_query, by_key = wgmma.finish_both(by_query, _errors_against(tiles, tiles.dv, i))
-                mbarriers.arrive(barriers.values_empty, i)
+    for task in range(roster.chunks):
+        d_key_query = gl.zeros([64, 64], gl.float32, SQUARE)
+        d_key_key = gl.zeros_like(d_key_query)
+        for i in range(task * C.group, (task + 1) * C.group):
+            mbarriers.wait(barriers.factors_full, i)
+            beta, written_at = _by_row(tiles, i, BETA, SQUARE), _by_row(tiles, i, GATE_COARSE, SQUARE)
+            read_at = _by_column(tiles, i, GATE_COARSE)
+            mbarriers.wait(barriers.values_full, i)
+            by_query = _errors_against(tiles, tiles.d_out, i)
+            by_query, by_key = wgmma.finish_both(by_query, _errors_against(tiles, tiles.dv, i))
+            mbarriers.arrive(barriers.values_empty, i)
 
-                reach = gl.exp2(read_at[None, :] - written_at[:, None])
-                by_query, by_key = by_query * scale, by_key * -1.0
-                if C.normalize:
-                    reach *= load_row(factors, KEY_NORM)[:, None]
-                    by_query *= load_row(_of_readers(factors), QUERY_NORM)[None, :]
-                    by_key *= load_row(_of_readers(factors), KEY_NORM)[None, :]
-                by_query = pinned(gl.where(on_or_below(1), 0.0, by_query * reach))
-                by_key = pinned(gl.where(on_or_below(), 0.0, by_key * reach))
-                d_key_query = pinned(d_key_query + by_query * beta[:, None])
-                d_key_key = pinned(d_key_key + by_key * beta[:, None])
+            reach = gl.exp2(read_at - written_at[:, None])
+            by_query, by_key = by_query * scale, by_key * -1.0
+            if C.normalize:
+                reach *= _by_row(tiles, i, KEY_NORM, SQUARE)[:, None]
+                by_query *= _by_column(tiles, i, QUERY_NORM)
+                by_key *= _by_column(tiles, i, KEY_NORM)
+            by_query = pinned(gl.where(on_or_below(1), 0.0, by_query * reach))
+            by_key = pinned(gl.where(on_or_below(), 0.0, by_key * reach))
+            d_key_query = pinned(d_key_query + by_query * beta[:, None])
+            d_key_key = pinned(d_key_key + by_key * beta[:, None])
 
-                mbarriers.wait(barriers.keys_full, task)
-                key, query = unhoisted(tiles.key, 0), unhoisted(tiles.query, 0)
-                paths = pinned(by_query * wgmma.finish(wgmma.start(key, transposed(query))))
-                paths += by_key * wgmma.finish(wgmma.start(key, transposed(key)))
-                sums = vectors_at(all_sums, sequences, span, head, SUMS, row_index(SQUARE))
-                store_row(sums, FEEDS_TOKENS, gl.sum(paths, 1))
-                beyond = _sum_over_later(paths, later)
-                crossing = gl.sum(gl.where(on_or_below(1), 0.0, beyond * beta[:, None]), 0)
-                store_row(_of_readers(sums), CROSSING, crossing)
-            tiles.d_grams.index(0).store(d_key_query.to(tiles.key.dtype))
-            tiles.d_grams.index(1).store(d_key_key.to(tiles.key.dtype))
-            mbarriers.fence_and_arrive(barriers.grams_full, task)
-            task += 1
+            mbarriers.wait(barriers.keys_full, task)
+            key, query = unhoisted(tiles.key, 0), unhoisted(tiles.query, 0)
+            paths = pinned(by_query * wgmma.finish(wgmma.start(key, transposed(query))))
+            paths += by_key * wgmma.finish(wgmma.start(key, transposed(key)))
+            _row(tiles.sums, i, FEEDS_TOKENS).store(gl.sum(paths, 1))
+            beyond = _sum_over_later(paths, later)
+            crossing = gl.sum(gl.where(on_or_below(1), 0.0, beyond * beta[:, None]), 0)
+            _row(tiles.sums, i, CROSSING).store(crossing)
+            mbarriers.arrive(barriers.sums_full, i)
+        tiles.d_grams.index(0).store(d_key_query.to(tiles.key.dtype))
+        tiles.d_grams.index(1).store(d_key_key.to(tiles.key.dtype))
+        mbarriers.fence_and_arrive(barriers.grams_full, task)
 
 
 @jit
@@ -302,14 +377,14 @@ def _after(total: gl.tensor, x: gl.tensor, i: gl.tensor) -> gl.tensor:
 
 @jit
 def _overlap(tiles: Tiles) -> gl.tensor:
-    """`sum(state * d_state)`, as the trace of a product."""
+    """The terms of `sum(state * d_state)`, as the diagonal of a product."""
     started = wgmma.start(unhoisted(tiles.state, 0), transposed(unhoisted(tiles.d_state, 0)))
     product = wgmma.finish(
         wgmma.start_add(unhoisted(tiles.state, 1), transposed(unhoisted(tiles.d_state, 1)), started)
     )
     column = column_index(64, SQUARE)[None, :]  # as in `on_or_below`, and not hoisted
     diagonal = pinned(row_index(SQUARE))[:, None] - (column & 6) == column & 57
-    return gl.sum(gl.sum(gl.where(diagonal, product, 0.0), 1), 0)
+    return gl.sum(gl.where(diagonal, product, 0.0), 1)
 
 
 @jit
@@ -324,36 +399,32 @@ def _replace_by_gradient(tile, gradient: gl.tensor, norm: gl.tensor, C: gl.const
 def _meet_states(
     tiles: Tiles,
     barriers: Barriers,
+    roster: Roster,
     dq,
     dk,
     sequences: Sequences,
     slab: Slab,
-    all_factors,
-    all_sums,
     scale: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     """A warpgroup. It sums dq and dk over a task's heads, and stores them from their tiles."""
-    token = row_index(WIDE)
     task = 0
-    for candidate in range(gl.program_id(0), _count(sequences, slab, C), gl.num_programs(0)):
-        span, key_head = locate(sequences, slab, candidate, C)
-        if span.length > 0:
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        for chunk in range(count_chunks(work)):
             query_norm, key_norm = 1.0, 1.0
             if C.normalize:
-                norms = vectors_at(
-                    all_factors, sequences, span, key_head * C.group, C.factors, token
-                )
-                query_norm, key_norm = load_row(norms, QUERY_NORM), load_row(norms, KEY_NORM)
+                mbarriers.wait(barriers.factors_full, task * C.group)
+                query_norm = _by_row(tiles, task * C.group, QUERY_NORM, WIDE)
+                key_norm = _by_row(tiles, task * C.group, KEY_NORM, WIDE)
             d_query = gl.zeros([64, 128], gl.float32, WIDE)
             d_key = gl.zeros_like(d_query)
             # Unless its bound is hidden, a loop of one head merges with the rest, and spills.
-            for member in range(pinned(gl.minimum(slab_heads(slab)[1], C.group))):
-                i, head = task * C.group + member, key_head * C.group + member
-                factors = vectors_at(all_factors, sequences, span, head, C.factors, token)
-                sums = vectors_at(all_sums, sequences, span, head, SUMS, token)
-                gate, last = load_row(factors, GATE_COARSE), load_last(factors, GATE_COARSE)
-                beta = load_row(factors, BETA)
+            for member in range(pinned(gl.minimum(small(slab.heads), C.group))):
+                i = task * C.group + member
+                mbarriers.wait(barriers.factors_full, i)
+                gate, beta = _by_row(tiles, i, GATE_COARSE, WIDE), _by_row(tiles, i, BETA, WIDE)
+                last = _row(tiles.factors, i, GATE_COARSE).slice(63, 1).load(gl.SliceLayout(1, WIDE))
                 mbarriers.wait(barriers.values_full, i)
                 mbarriers.wait(barriers.state_full, i)
 
@@ -362,23 +433,24 @@ def _meet_states(
                 d_query = add_now(d_query, read, weight[:, None])
                 mbarriers.wait(barriers.keys_full, task)
                 paths = _row_dot(read, tiles.query) * weight
-                store_row(sums, QUERY_READS_STATE, _after(d_query, paths, i))
+                _row(tiles.sums, i, QUERY_READS_STATE).store(_after(d_query, paths, i))
 
                 mbarriers.wait(barriers.d_state_full, i)
-                store_row(sums, CARRIED, _overlap(tiles))
+                _row(tiles.sums, i, CARRIED).store(_overlap(tiles))
                 read = _through(tiles.dv, i, tiles.state)
                 mbarriers.arrive(barriers.state_empty, i)
                 weight = -gl.exp2(gate) * key_norm
                 d_key = add_now(d_key, read, weight[:, None])
                 paths = _row_dot(read, tiles.key) * weight
-                store_row(sums, KEY_READS_STATE, _after(d_key, paths, i))
+                _row(tiles.sums, i, KEY_READS_STATE).store(_after(d_key, paths, i))
 
                 written = _through(tiles.errors, i, tiles.d_state)
                 mbarriers.arrive(barriers.d_state_empty, i)
                 mbarriers.arrive(barriers.values_empty, i)
                 weight = gl.exp2(last - gate) * key_norm
                 d_key = add_now(d_key, written, (weight * beta)[:, None])
-                store_row(sums, FEEDS_STATE, _row_dot(written, tiles.key) * weight)
+                _row(tiles.sums, i, FEEDS_STATE).store(_row_dot(written, tiles.key) * weight)
+                mbarriers.arrive(barriers.sums_full, i)
 
             mbarriers.wait(barriers.grams_full, task)
             query, key = unhoisted(tiles.query, 0), unhoisted(tiles.key, 0)
@@ -392,8 +464,9 @@ def _meet_states(
             _replace_by_gradient(key, d_key, key_norm, C)
             fence_async_shared()
             role_barrier()
-            store_chunk(dq, span, key_head, query)
-            store_chunk(dk, span, key_head, key)
+            span, key_head = chunk_of(work, chunk), _key_head(work, slab, C)
+            store_chunk(dq, span, key_head, 0, query)
+            store_chunk(dk, span, key_head, 0, key)
             tma.store_wait(0)
             mbarriers.arrive(barriers.keys_empty, task)
             task += 1
@@ -404,22 +477,26 @@ def fused_gradients(
     q: Strided,
     k: Strided,
     d_out: Strided,
+    gates: Gates,
+    norms,
     sequences: Sequences,
-    scale: float,
     slab: Slab,
+    table,
+    scale: float,
     even_errors: Strided,
     odd_errors: Strided,
     dv: Strided,
-    states,
-    d_states,
-    factors,
-    sums,
+    states: Kept,
+    d_states: Kept,
     dq: Strided,
     dk: Strided,
+    dg: Scalars,
+    d_beta: Scalars,
+    d_parameters,
     C: gl.constexpr,
 ) -> None:
     """One CTA per multiprocessor. A task's dq and dk may replace its errors."""
-    height = workspace_index(sequences, slab_heads(slab)[1], 0).to(gl.int32) * 128
+    roster = open_roster(table, small(slab.key_gang), GRADIENTS, 2)
     sources = Sources(
         describe_chunks(q, 128),
         describe_chunks(k, 128),
@@ -427,22 +504,21 @@ def fused_gradients(
         describe_chunks(even_errors, 64),
         describe_chunks(odd_errors, 64),
         describe_chunks(dv, 64),
-        describe_rows(states, 128, height, 128),
-        describe_rows(d_states, 128, height, 128),
+        describe_kept(states, slab),
+        describe_kept(d_states, slab),
     )
     d_queries, d_keys = describe_chunks(dq, 128), describe_chunks(dk, 128)
-    tiles, barriers = new_tiles(states.dtype.element_ty), new_barriers()
+    tiles, barriers = new_tiles(k.data.dtype.element_ty), new_barriers()
     later = gl.allocate_shared_memory(gl.bfloat16, [64, 64], TILE)  # fp16 lacks the paths' range
     fence_async_shared()
     gl.warp_specialize(
         [
-            (
-                _meet_states,
-                (tiles, barriers, d_queries, d_keys, sequences, slab, factors, sums, scale, C),
-            ),
-            (_pair_tokens, (tiles, barriers, later, sequences, slab, factors, sums, scale, C)),
-            (_load, (tiles, barriers, sources, sequences, slab, C)),
+            (_meet_states, (tiles, barriers, roster, d_queries, d_keys, sequences, slab, scale, C)),
+            (_pair_tokens, (tiles, barriers, roster, later, scale, C)),
+            (_load, (tiles, barriers, roster, sources, states, d_states, sequences, slab, C)),
+            (_weigh, (tiles, barriers, roster, gates, norms, sequences, slab, C)),
+            (_finish, (tiles, barriers, roster, gates, sequences, slab, dg, d_beta, d_parameters, C)),
         ],
-        [4, 1],
-        [208, 40],
-    )
+        [4, 1, 1, 1],
+        [208, 40, 40, 40],
+    )  # fmt: skip

@@ -1,45 +1,51 @@
-"""One CTA of a scan: a segment of one head, by warp-specialised roles.
+"""One CTA of a scan: the works of its roster, by warp-specialised roles.
 
-    load_keys ─────── k ───┐
-    weigh ──────── weights ┼→ solve ─ P, B → carriers ⇄ values, results, states ⇄ load_and_store
-    load_and_store ── q ───┘
+    load ────── q, k ──┬→ solve ─ P, B ─┬→ carriers ─ results, states → store
+    weigh ─── weights ─┘   load ─ values ┘
 
-Iteration `i` takes one chunk. Roles hand it on through rings of stages in shared memory, and signal
-by the mbarriers of `Barriers`. Every wait and every arrive of the scan is in this file.
+Iteration `i` takes one chunk, and counts on from work to work. Roles hand it on through rings of
+stages in shared memory, and signal by the mbarriers of `Barriers`. Every wait and every arrive of
+the scan is in this file.
 """
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.kernels.maps import (
-    ScanWork,
+from fastweight.engines.delta.hopper.kernels.factors import PAIRS, load_factors
+from fastweight.engines.delta.hopper.kernels.rosters import (
+    CLOSES,
+    MAPS,
+    OF_CALLER,
+    OPENS,
+    SCANS,
+    Kept,
+    Roster,
+    Slab,
+    chunk_of,
+    count_chunks,
+    kept_row,
+    load_work,
+    open_roster,
+    small,
+)
+from fastweight.engines.delta.hopper.kernels.states import (
+    Share,
+    describe_kept,
     first_state,
-    head_of,
     keep_last_state,
+    prefetch_state,
     store_state,
 )
-from fastweight.engines.delta.hopper.kernels.norms import norms_at
-from fastweight.engines.delta.hopper.kernels.segments import segment_span
-from fastweight.engines.delta.kernels.workspace import (
-    BETA,
-    GATE_COARSE,
-    KEY_NORM,
-    QUERY_NORM,
-    Vectors,
-    store_row,
-)
-from fastweight.tiles.decay import base_2_gate
-from fastweight.tiles.gates import Gates, activate_beta, activate_gate
+from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import bands, mbarriers, wgmma
 from fastweight.tiles.hopper.instructions import magnitude, pinned, times_now, widened
 from fastweight.tiles.hopper.inverse import Scratch, invert_blocks, join_blocks, new_scratch
-from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_load, tma_store
-from fastweight.tiles.hopper.tma import describe_rows, describe_span
+from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_store
+from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
 from fastweight.tiles.hopper.vectors import VECTOR, load_columns, store_columns
 from fastweight.tiles.hopper.wgmma import SQUARE, WIDE, Shared, operand, shared_tiles, transposed
 from fastweight.tiles.inverse import fp16_scales
-from fastweight.tiles.scalars import load_scalars
-from fastweight.tiles.sequences import Sequences, Span, workspace_index
-from fastweight.tiles.slots import Rows
+from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.strided import Strided
 
 # A chunk's weights: rows of one fp32 number per token, with the norms and the scale folded in.
@@ -72,20 +78,20 @@ class Tiles(NamedTuple):
 class Barriers(NamedTuple):
     """Rings of mbarriers, each with the roles that arrive at it and those that wait."""
 
-    keys_full: Shared  # q, k and the weights: `load_keys`, `load_and_store`, `weigh` → `solve`
+    keys_full: Shared  # q, k and the weights: `load`, `weigh` → `solve`
     solution_full: Shared  # the scores and the inverse: `solve` → carriers
-    values_full: Shared  # `load_and_store` → carriers
+    values_full: Shared  # `load` → carriers
     # Carriers → all others. The last chunk's stages are empty, its results have replaced its
     # values, and this chunk's state is ready to be stored.
     begun: Shared
-    states_empty: Shared  # that state has left: `load_and_store` → carriers
+    stored: Shared  # those results and that state have left: `store` → `load`, carriers
 
 
 class Pipeline(NamedTuple):
     tiles: Tiles
     weights: Shared
     barriers: Barriers
-    chunks: gl.tensor
+    roster: Roster
 
 
 @jit
@@ -104,22 +110,22 @@ def _new_tiles(dtype: gl.constexpr, QUERIES: gl.constexpr, C: gl.constexpr) -> T
 
 
 @jit
-def _new_barriers(QUERIES: gl.constexpr, C: gl.constexpr) -> Barriers:
+def _new_barriers(C: gl.constexpr) -> Barriers:
     return Barriers(
-        keys_full=mbarriers.new_ring(C.stages, 3 if QUERIES else 2),
+        keys_full=mbarriers.new_ring(C.stages, 2),
         solution_full=mbarriers.new_ring(C.solutions, 1),
         values_full=mbarriers.new_ring(C.value_stages, 1),
         begun=mbarriers.new_ring(4, C.carriers),
-        states_empty=mbarriers.new_ring(2, 1),
+        stored=mbarriers.new_ring(4, 1),
     )
 
 
 @jit
 def new_pipeline(
-    dtype: gl.constexpr, chunks: gl.tensor, QUERIES: gl.constexpr, C: gl.constexpr
+    dtype: gl.constexpr, roster: Roster, QUERIES: gl.constexpr, C: gl.constexpr
 ) -> Pipeline:
     weights = gl.allocate_shared_memory(gl.float32, [C.stages * _WEIGHTS, 64], VECTOR)
-    return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_barriers(QUERIES, C), chunks)
+    return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_barriers(C), roster)
 
 
 @jit
@@ -155,109 +161,101 @@ def value_tile(tiles: Tiles, i: gl.tensor, CARRIER: gl.constexpr, C: gl.constexp
 
 
 @jit
-def _load_rows(pipeline: Pipeline, source, ring, i: gl.tensor, REVERSE: gl.constexpr) -> None:
-    """The q or k of iteration i, if the segment is that long."""
-    if i < pipeline.chunks:
-        mbarrier = mbarriers.expect_bytes(pipeline.barriers.keys_full, i, 16384)
-        coordinates = [64 * chunk_at(i, pipeline.chunks, REVERSE), 0]
-        tma_load(source, coordinates, mbarrier, mbarriers.stage_of(ring, i))
-
-
-@jit
-def load_keys(
-    pipeline: Pipeline,
-    k: Strided,
-    span: Span,
-    key_head: gl.tensor,
-    REVERSE: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    """A TMA warp. A descriptor takes over a microsecond to build, so q is left to the other."""
-    keys = describe_span(k, span, key_head, 128)
-    for i in range(pipeline.chunks):
-        mbarriers.wait(pipeline.barriers.begun, i + 1 - C.stages)
-        _load_rows(pipeline, keys, pipeline.tiles.keys, i, REVERSE)
-
-
-class Route(NamedTuple):
-    """Where a CTA's tiles lie in the tensors."""
-
-    span: Span
-    column: gl.tensor  # the first carrier's first value channel
-    head: gl.tensor
-    result_head: gl.tensor
-    first_state: gl.tensor  # its index among the kept states
-
-
-@jit
-def _load_values(
-    pipeline: Pipeline, source, route: Route, i: gl.tensor, REVERSE: gl.constexpr, C: gl.constexpr
-) -> None:
-    if i < pipeline.chunks:
-        row = 64 * chunk_at(i, pipeline.chunks, REVERSE)
-        mbarrier = mbarriers.expect_bytes(pipeline.barriers.values_full, i, 8192 * C.carriers)
-        for carrier in gl.static_range(C.carriers):
-            tile = value_tile(pipeline.tiles, i, carrier, C)
-            tma_load(source, [row, route.column + 64 * carrier], mbarrier, tile)
-
-
-@jit
-def load_and_store(
+def load(
     pipeline: Pipeline,
     q: Strided,
+    k: Strided,
     values: Strided,
-    out: Strided,
-    states,
-    route: Route,
+    sequences: Sequences,
+    slab: Slab,
+    given: Strided | None,
+    slots: Slots | None,
     QUERIES: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A TMA warp. The values are v or dO, and the results are the outputs, the errors or dv."""
-    tiles, _, barriers, chunks = pipeline
-    if QUERIES:
-        queries = describe_span(q, route.span, route.head // C.group, 128)
-        for early in gl.static_range(C.stages - 1):
-            _load_rows(pipeline, queries, tiles.queries, gl.to_tensor(early), REVERSE)
-    source = describe_span(values, route.span, route.head, 64)
-    for early in gl.static_range(C.value_stages - 1):
-        _load_values(pipeline, source, route, gl.to_tensor(early), REVERSE, C)
-    results = source if C.maps else describe_span(out, route.span, route.result_head, 64)
-    if C.stores_states:
-        kept = describe_rows(states + route.first_state * (128 * 128), 128, 128 * chunks, 128)
-    for i in range(chunks + 1):
-        mbarriers.wait(barriers.begun, i)
-        if QUERIES:
-            _load_rows(pipeline, queries, tiles.queries, i + (C.stages - 1), REVERSE)
-        fence_async_shared()
-        for carrier in gl.static_range(C.carriers):
-            column = route.column + 64 * carrier
-            if not C.maps:
-                if i > 0:
-                    coordinates = [64 * chunk_at(i - 1, chunks, REVERSE), column]
-                    tma_store(results, coordinates, value_tile(tiles, i - 1, carrier, C))
-            if C.stores_states:
-                if i < chunks:
-                    row = 128 * chunk_at(i, chunks, REVERSE) + column
-                    tma_store(kept, [row, 0], tiles.states.index(carrier))
-        tma.store_wait(0)
-        if C.stores_states:
-            mbarriers.arrive(barriers.states_empty, i)
-        _load_values(pipeline, source, route, i + (C.value_stages - 1), REVERSE, C)
-
-
-_PAIRS = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))  # two tokens to a thread
+    """A TMA warp. The values are v or dO. It is ahead of the carriers, so it prefetches states."""
+    tiles, _, barriers, roster = pipeline
+    keys, source = describe_chunks(k, 128), describe_chunks(values, 64)
+    queries = describe_chunks(q, 128) if QUERIES else keys
+    i = 0
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        head = small(slab.first) + work.member
+        if given is not None and C.prefetches:
+            row = work.sequence
+            if slots is not None:
+                row = find_rows(slots, sequences, row, work.span, 64).source
+            if (work.source == OF_CALLER) & (row >= 0) & (work.span.length > 0):
+                prefetch_state(given, row, head)
+        for turn in range(count_chunks(work)):
+            span = chunk_of(work, chunk_at(turn, count_chunks(work), REVERSE))
+            mbarriers.wait(barriers.begun, i + 1 - C.stages)
+            mbarrier = mbarriers.expect_bytes(barriers.keys_full, i, 32768 if QUERIES else 16384)
+            load_chunk(keys, span, head // C.group, 0, mbarrier, mbarriers.stage_of(tiles.keys, i))
+            if QUERIES:
+                tile = mbarriers.stage_of(tiles.queries, i)
+                load_chunk(queries, span, head // C.group, 0, mbarrier, tile)
+            mbarriers.wait(barriers.begun if C.maps else barriers.stored, i + 1 - C.value_stages)
+            mbarrier = mbarriers.expect_bytes(barriers.values_full, i, 8192 * C.carriers)
+            for carrier in gl.static_range(C.carriers):
+                tile = value_tile(tiles, i, carrier, C)
+                load_chunk(source, span, head, work.column + 64 * carrier, mbarrier, tile)
+            i += 1
 
 
 @jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
+def store(
+    pipeline: Pipeline,
+    out: Strided,
+    odd_out: Strided | None,
+    kept: Kept | None,
+    sequences: Sequences,
+    slab: Slab,
+    REVERSE: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """A TMA warp. The results are the outputs, dv, or with `odd_out` the errors."""
+    tiles, _, barriers, roster = pipeline
+    if not C.maps:
+        results = describe_chunks(out, 64)
+        odd_results = results if odd_out is None else describe_chunks(odd_out, 64)
+        if C.stores_states:
+            states = describe_kept(kept, slab)
+        mbarriers.wait(barriers.begun, gl.to_tensor(0))
+        i = 0
+        for index in range(roster.works):
+            work = load_work(roster, index, sequences)
+            for turn in range(count_chunks(work)):
+                chunk = chunk_at(turn, count_chunks(work), REVERSE)
+                if C.stores_states:
+                    EDGE: gl.constexpr = CLOSES if REVERSE else OPENS
+                    row = kept_row(kept, sequences, slab, work, chunk, work.member, EDGE)
+                    fence_async_shared()
+                    for carrier in gl.static_range(C.carriers):
+                        coordinates = [row + work.column + 64 * carrier, 0]
+                        tma_store(states, coordinates, tiles.states.index(carrier))
+                tma.store_wait(0)
+                mbarriers.arrive(barriers.stored, i)
+                mbarriers.wait(barriers.begun, i + 1)
+                fence_async_shared()
+                for carrier in gl.static_range(C.carriers):
+                    span, tile = chunk_of(work, chunk), value_tile(tiles, i, carrier, C)
+                    column = work.column + 64 * carrier
+                    if odd_out is None:
+                        store_chunk(results, span, small(slab.first) + work.member, column, tile)
+                    elif work.member & 1 == 0:
+                        store_chunk(results, span, work.member >> 1, column, tile)
+                    else:
+                        store_chunk(odd_results, span, work.member >> 1, column, tile)
+                i += 1
+        tma.store_wait(0)
 
 
 @jit
 def _store_reach(weights, i: gl.tensor, total: gl.tensor, writer: gl.tensor) -> None:
     """The solver's factors. Between blocks, the decay factors around the reader's anchor."""
-    token = gl.arange(0, 64, _PAIRS)
+    token = gl.arange(0, 64, PAIRS)
     anchor = gl.gather(total, token & 48, 0)
     weight(weights, i, SINCE_ANCHOR).store(gl.exp2(total - anchor))
     store_columns(weight(weights, i, WRITTEN_AT), total)
@@ -275,61 +273,36 @@ def weigh(
     pipeline: Pipeline,
     gates: Gates,
     norms,
-    factors,
     sequences: Sequences,
-    span: Span,
-    head: gl.tensor,
+    slab: Slab,
     scale: gl.tensor,
     FIRST: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """One warp, for every other chunk: its loads and shuffles take longer than a carrier does.
+    """One warp, for every other chunk: its loads and shuffles take longer than a carrier does."""
+    _, weights, barriers, roster = pipeline
+    before = 0
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        head = small(slab.first) + work.member
+        for turn in range((before ^ FIRST) & 1, count_chunks(work), 2):
+            i, span = before + turn, chunk_of(work, chunk_at(turn, count_chunks(work), REVERSE))
+            total, beta, query_norm, key_norm = load_factors(gates, norms, sequences, span, head, C)
+            last = gl.gather(total, gl.full([64], 63, gl.int32, PAIRS), 0)
 
-    In a scan that runs backwards it also leaves the `factors` for the gradients kernel.
-    """
-    _, weights, barriers, chunks = pipeline
-    token = gl.arange(0, 64, _PAIRS)
-    for i in range(FIRST, chunks, 2):
-        chunk = chunk_at(i, chunks, REVERSE)
-        rows = 64 * chunk + token
-        present = rows < span.length
-        gate = load_scalars(gates.g, span, head, rows, present)
-        beta = load_scalars(gates.beta, span, head, rows, present)
-        query_norm, key_norm = 1.0, 1.0
-        if C.normalize:
-            address = norms_at(norms, sequences, span, head // C.group, C) + 2 * rows
-            query_norm, key_norm = (
-                gl.load(address, present, 0.0),
-                gl.load(address + 1, present, 0.0),
-            )
-        gate, beta = (
-            activate_gate(gates, gate, head, present)[0],
-            activate_beta(beta, C.beta_ceiling)[0],
-        )
-        total = gl.associative_scan(base_2_gate(gate), 0, _add)
-        last = gl.gather(total, gl.full([64], 63, gl.int32, _PAIRS), 0)
-
-        mbarriers.wait(barriers.begun, i + 1 - C.stages)
-        weight(weights, i, GATE).store(total)
-        _store_reach(weights, i, total, beta * key_norm)
-        weight(weights, i, CARRY).store(gl.exp2(last))
-        store_columns(weight(weights, i, READ_KEY), gl.exp2(total) * key_norm)
-        store_columns(weight(weights, i, READ_QUERY), gl.exp2(total) * (query_norm * scale))
-        store_columns(weight(weights, i, WRITE), gl.exp2(last - total) * (beta * key_norm))
-        if C.normalize:
-            weight(weights, i, KEY_FACTOR).store(key_norm)
-            weight(weights, i, QUERY_FACTOR).store(query_norm * scale)
-        mbarriers.arrive(barriers.keys_full, i)
-
-        if REVERSE and not C.maps:
-            index = workspace_index(sequences, head, span.entry + chunk)
-            kept = Vectors(factors + index * (C.factors * 64), token)
-            store_row(kept, GATE_COARSE, total)
-            store_row(kept, BETA, beta)
+            mbarriers.wait(barriers.begun, i + 1 - C.stages)
+            weight(weights, i, GATE).store(total)
+            _store_reach(weights, i, total, beta * key_norm)
+            weight(weights, i, CARRY).store(gl.exp2(last))
+            store_columns(weight(weights, i, READ_KEY), gl.exp2(total) * key_norm)
+            store_columns(weight(weights, i, READ_QUERY), gl.exp2(total) * (query_norm * scale))
+            store_columns(weight(weights, i, WRITE), gl.exp2(last - total) * (beta * key_norm))
             if C.normalize:
-                store_row(kept, KEY_NORM, key_norm)
-                store_row(kept, QUERY_NORM, query_norm)
+                weight(weights, i, KEY_FACTOR).store(key_norm)
+                weight(weights, i, QUERY_FACTOR).store(query_norm * scale)
+            mbarriers.arrive(barriers.keys_full, i)
+        before += count_chunks(work)
 
 
 class _Factors(NamedTuple):
@@ -381,8 +354,8 @@ def solve(
     C: gl.constexpr,
 ) -> None:
     """A warpgroup. It writes the inverse B and, with `QUERIES`, the scores P."""
-    tiles, weights, barriers, chunks = pipeline
-    for i in range(FIRST, chunks, C.solvers):
+    tiles, weights, barriers, roster = pipeline
+    for i in range(FIRST, roster.chunks, C.solvers):
         mbarriers.wait(barriers.keys_full, i)
         # Behind the wgmmas, which fill the shared-memory pipe, these loads would stall.
         factors = _factors(weights, i)
@@ -424,7 +397,7 @@ def _meet_keys(
     left = operand(rounded, rounded.dtype, SQUARE)
     started = wgmma.start(left, transposed(mbarriers.stage_of(tiles.keys, i)))
     if C.stores_states:
-        mbarriers.wait(barriers.states_empty, i - 1)
+        mbarriers.wait(barriers.stored, i - 1)
         tiles.states.index(CARRIER).store(rounded)
     mbarriers.arrive(barriers.begun, i)
     return carry, left, started
@@ -495,12 +468,17 @@ def carry_state(
 
 @jit
 def carry_gradient(
-    d_state: gl.tensor, pipeline: Pipeline, CARRIER: gl.constexpr, C: gl.constexpr
+    d_state: gl.tensor,
+    pipeline: Pipeline,
+    first: gl.tensor,
+    end: gl.tensor,
+    CARRIER: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tensor:
     """A carrier of the state's gradient, which it returns. Its results are dv."""
-    tiles, weights, barriers, chunks = pipeline
+    tiles, weights, barriers, _ = pipeline
     dtype: gl.constexpr = tiles.keys.dtype
-    for i in range(chunks):
+    for i in range(first, end):
         mbarriers.wait(barriers.solution_full, i)
         mbarriers.wait(barriers.values_full, i)
         write = by_column(weights, i, WRITE)
@@ -536,31 +514,41 @@ _FIRST, _SECOND = gl.constexpr(0), gl.constexpr(1)
 @jit
 def _carry(
     pipeline: Pipeline,
+    sequences: Sequences,
+    slab: Slab,
+    table,
+    passed,
     given: Strided | None,
     wanted: Strided | None,
-    rows: Rows | None,
+    slots: Slots | None,
     checkpoints: Strided | None,
-    work: ScanWork,
     CARRIER: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    column = work.column + 64 * CARRIER
-    state = first_state(given, rows, work, column, C)
-    if REVERSE:
-        state = carry_gradient(state, pipeline, CARRIER, C)
-    elif checkpoints is None or rows is None:
-        state = carry_state(state, pipeline, 0, pipeline.chunks, CARRIER, C)
-    else:  # in two runs, so that the loop over chunks needs no registers for the store
-        is_kept = (rows.checkpoint >= 0) & (rows.checkpoint < pipeline.chunks)
-        first, end = rows.checkpoint * 0, gl.where(is_kept, rows.checkpoint, pipeline.chunks)
-        for run in range(1 + is_kept.to(gl.int32)):
-            if run == 1:
-                store_state(checkpoints, work.segment.sequence, state, work, column, C)
+    roster, first = pipeline.roster, gl.to_tensor(0)
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        share = Share(work, small(slab.first) + work.member, work.column + 64 * CARRIER)
+        source, target, end = work.sequence, work.sequence, first + count_chunks(work)
+        if slots is not None:
+            source, target, checkpoint = find_rows(slots, sequences, work.sequence, work.span, 64)
+        state = first_state(given, source, table, passed, share, C)
+        if REVERSE:
+            state = carry_gradient(state, pipeline, first, end, CARRIER, C)
+        elif checkpoints is None or C.maps:
             state = carry_state(state, pipeline, first, end, CARRIER, C)
-            first, end = end, pipeline.chunks
-    mbarriers.arrive(pipeline.barriers.begun, pipeline.chunks)
-    keep_last_state(state, wanted, rows, work, column, C)
+        else:  # in two runs, so that the loop over chunks needs no registers for the store
+            is_kept = (checkpoint >= 0) & (checkpoint < count_chunks(work))
+            pause = gl.where(is_kept, first + checkpoint, end)
+            for run in range(1 + is_kept.to(gl.int32)):
+                if run == 1:
+                    store_state(checkpoints, work.sequence, state, share, C)
+                state = carry_state(state, pipeline, first, pause, CARRIER, C)
+                first, pause = pause, end
+        keep_last_state(state, None if C.maps else wanted, target, table, passed, share, C)
+        first = end
+    mbarriers.arrive(pipeline.barriers.begun, first)
 
 
 @jit
@@ -568,18 +556,24 @@ def _carry_or_solve(
     pipeline: Pipeline,
     scratch: Scratch,
     scale: gl.tensor,
+    sequences: Sequences,
+    slab: Slab,
+    table,
+    passed,
     given: Strided | None,
     wanted: Strided | None,
-    rows: Rows | None,
+    slots: Slots | None,
     checkpoints: Strided | None,
-    work: ScanWork,
     QUERIES: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """A wide CTA's second carrier, or a narrow one's second solver."""
     if C.carriers == 2:
-        _carry(pipeline, given, wanted, rows, checkpoints, work, 1, REVERSE, C)
+        _carry(
+            pipeline, sequences, slab, table, passed, given, wanted, slots, checkpoints,
+            1, REVERSE, C,
+        )  # fmt: skip
     else:
         solve(pipeline, scratch, scale, 1, QUERIES, C)
 
@@ -592,41 +586,41 @@ def run_roles(
     gates: Gates,
     norms,
     sequences: Sequences,
+    slab: Slab,
+    table,
+    passed,
     scale: gl.tensor,
-    work: ScanWork,
     given: Strided | None,
     wanted: Strided | None,
     out: Strided,
-    states,
-    factors,
+    odd_out: Strided | None,
+    kept: Kept | None,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
-    rows: Rows | None = None,
+    slots: Slots | None = None,
     checkpoints: Strided | None = None,
 ) -> None:
-    """From the state `given` to the one `wanted`. In reverse, the values are dO and `out` is dv."""
+    """From the states `given` to those `wanted`. In reverse, the values are dO and `out` is dv."""
     QUERIES: gl.constexpr = REVERSE or not (C.backward or C.maps)
-    span, head = segment_span(sequences, work.segment, REVERSE, C), head_of(work)
-    first_kept = workspace_index(sequences, work.member, span.entry)
-    result_head = work.member // 2 if C.backward and not REVERSE else head
-    route = Route(span, work.column, head, result_head, first_kept)
-    pipeline = new_pipeline(work.maps.dtype.element_ty, gl.cdiv(span.length, 64), QUERIES, C)
-    scratch = new_scratch()
-    second = new_scratch() if C.solvers == 2 else scratch
-    fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_carry, (pipeline, given, wanted, rows, checkpoints, work, _FIRST, REVERSE, C)),
-            (_carry_or_solve, (pipeline, second, scale, given, wanted, rows, checkpoints, work,
-                               QUERIES, REVERSE, C)),
-            (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
-            (load_keys, (pipeline, k, span, head // C.group, REVERSE, C)),
-            (weigh, (pipeline, gates, norms, factors, sequences, span, head, scale,
-                     _FIRST, REVERSE, C)),
-            (weigh, (pipeline, gates, norms, factors, sequences, span, head, scale,
-                     _SECOND, REVERSE, C)),
-            (load_and_store, (pipeline, q, values, out, states, route, QUERIES, REVERSE, C)),
-        ],
-        [4, 4, 1, 1, 1, 1],
-        C.role_registers,
-    )  # fmt: skip
+    roster = open_roster(table, small(slab.gang), MAPS if C.maps else SCANS, C.carriers)
+    if roster.works > 0:
+        pipeline = new_pipeline(k.data.dtype.element_ty, roster, QUERIES, C)
+        scratch = new_scratch()
+        second = new_scratch() if C.solvers == 2 else scratch
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
+                          checkpoints, _FIRST, REVERSE, C)),
+                (_carry_or_solve, (pipeline, second, scale, sequences, slab, table, passed, given,
+                                   wanted, slots, checkpoints, QUERIES, REVERSE, C)),
+                (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
+                (load, (pipeline, q, k, values, sequences, slab, given, slots, QUERIES, REVERSE,
+                        C)),
+                (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
+                (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
+                (store, (pipeline, out, odd_out, kept, sequences, slab, REVERSE, C)),
+            ],
+            [4, 4, 1, 1, 1, 1],
+            C.role_registers,
+        )  # fmt: skip

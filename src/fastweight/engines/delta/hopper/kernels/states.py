@@ -1,0 +1,128 @@
+"""A carrier's state at the ends of a work: the caller's, or one that CTAs pass to each other."""
+
+from typing import NamedTuple
+
+from fastweight.engines.delta.hopper.kernels.maps import passed_cells
+from fastweight.engines.delta.hopper.kernels.rosters import (
+    MAPS,
+    OF_CALLER,
+    RELAYS,
+    SCANS,
+    WAITS,
+    Kept,
+    Slab,
+    Work,
+    flag_at,
+    small,
+)
+from fastweight.tiles.hopper.instructions import once, pinned, prefetch
+from fastweight.tiles.hopper.names import gl, jit, role_barrier
+from fastweight.tiles.hopper.tma import describe_rows
+from fastweight.tiles.hopper.wgmma import WIDE, column_index, row_index
+from fastweight.tiles.strided import Strided, row_address, row_stride
+
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+
+
+class Share(NamedTuple):
+    """A carrier's part of a work."""
+
+    work: Work
+    head: gl.tensor
+    column: gl.tensor  # its first value channel
+
+
+@jit
+def describe_kept(kept: Kept, slab: Slab):
+    return describe_rows(kept.data, 128, small(kept.rows) * small(slab.heads) * 128, 128)
+
+
+@jit
+def _in_states(states: Strided, row: gl.tensor, share: Share, C: gl.constexpr):
+    """The stride is pinned, or all addresses would be hoisted from the loop over works."""
+    origin, stride = row_address(states, row, 0, share.head), pinned(row_stride(states) // states.unit)
+    value, key = share.column + row_index(WIDE)[:, None], column_index(128, WIDE)[None, :]
+    stride *= states.unit
+    return origin + (value * stride + key if C.state_v_first else key * stride + value)
+
+
+@jit
+def load_state(states: Strided, row: gl.tensor, share: Share, C: gl.constexpr) -> gl.tensor:
+    return gl.load(_in_states(states, row, share, C)).to(gl.float32)
+
+
+@jit
+def store_state(
+    states: Strided, row: gl.tensor, state: gl.tensor, share: Share, C: gl.constexpr
+) -> None:
+    gl.store(_in_states(states, row, share, C), state)
+
+
+@jit
+def prefetch_state(states: Strided, row: gl.tensor, head: gl.tensor) -> None:
+    """One warp fetches it into the L2 cache, a line to a thread."""
+    LINE: gl.constexpr = 1024 // states.data.dtype.element_ty.primitive_bitwidth
+    cells, first = gl.arange(0, 32, _LANES) * LINE, row_address(states, row, 0, head)
+    lines = first + (cells // 128 * row_stride(states) + cells % 128)
+    for _ in range(0, 128 * 128, 32 * LINE * once()):
+        prefetch(lines)
+        lines += LINE // 4 * row_stride(states)
+
+
+@jit
+def _passed(passed, state: gl.tensor, share: Share):
+    rows = (share.column & 64) + row_index(WIDE)
+    return passed_cells(passed, state, rows, column_index(128, WIDE))
+
+
+@jit
+def _flag(table, state: gl.tensor, share: Share, C: gl.constexpr):
+    return flag_at(table, MAPS if C.maps else SCANS, state, share.column >> 6 & 1)
+
+
+@jit
+def first_state(
+    given: Strided | None, row: gl.tensor, table, passed, share: Share, C: gl.constexpr
+) -> gl.tensor:
+    """`row` is the sequence's among the states that are `given`, or negative.
+
+    A gang waits only for the one before it, which the GPU has started first.
+    """
+    state, work = gl.zeros([64, 128], gl.float32, WIDE), share.work
+    if work.source >= 0:
+        is_missing = work.marks & WAITS != 0
+        while is_missing:
+            is_missing = gl.atomic_add(_flag(table, work.source, share, C), 0, sem="acquire") == 0
+        state = gl.load(_passed(passed, work.source, share), cache_modifier=".cg")
+    else:
+        if C.maps:
+            keys = share.column - 128 + row_index(WIDE)
+            state = gl.where(keys[:, None] == column_index(128, WIDE)[None, :], 1.0, state)
+        if given is not None:
+            if (work.source == OF_CALLER) & (row >= 0):
+                state = load_state(given, row, share, C)
+        if C.maps:  # in a pool, the last segment may replace it before the first has begun
+            if work.copy >= 0:
+                gl.store(_passed(passed, work.copy, share), state)
+    return state
+
+
+@jit
+def keep_last_state(
+    state: gl.tensor,
+    wanted: Strided | None,
+    row: gl.tensor,
+    table,
+    passed,
+    share: Share,
+    C: gl.constexpr,
+) -> None:
+    work = share.work
+    if work.target >= 0:
+        gl.store(_passed(passed, work.target, share), state)
+        if work.marks & RELAYS != 0:
+            role_barrier()
+            gl.atomic_xchg(_flag(table, work.target, share, C), 1, sem="release")
+    elif wanted is not None:
+        if (work.target == OF_CALLER) & (row >= 0):
+            store_state(wanted, row, state, share, C)
