@@ -34,9 +34,10 @@ from fastweight.testing.accuracy import (
 from fastweight.testing.diagonal import DiagonalCase
 
 
+@pytest.mark.emulated
 @each_model
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
-def test_outputs_and_gradients(portable_backend, model, dtype):
+def test_outputs_and_gradients(backend, model, dtype):
     """The first sequence decays mildly and the last hard, so both ways of scoring pairs run."""
     arguments = make(model, [67, 0, 20], dtype=dtype)
     gate_of(arguments)[:, 67:] *= 100
@@ -44,7 +45,7 @@ def test_outputs_and_gradients(portable_backend, model, dtype):
 
 
 @each_model
-def test_reverse_with_values_first(portable_backend, model):
+def test_reverse_with_values_first(backend, model):
     arguments = make(model, [67, 0, 20], state_v_first=True) | {"reverse": True}
     gate_of(arguments)[:, 67:] *= 100
     assert_accurate(arguments)
@@ -53,7 +54,7 @@ def test_reverse_with_values_first(portable_backend, model):
 @each_model
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_token_at_a_time(portable_backend, model, dtype, reverse):
+def test_a_token_at_a_time(backend, model, dtype, reverse):
     if reverse and dtype == "fp32":
         pytest.skip("order and precision are independent")
     arguments = make(model, [1, 0, 8], dtype=dtype, hard=True, state_v_first=reverse)
@@ -62,7 +63,7 @@ def test_a_token_at_a_time(portable_backend, model, dtype, reverse):
 
 @each_model
 @pytest.mark.parametrize("options", [{}, {"reverse": False}], ids=["chunk", "recurrent"])
-def test_no_states(portable_backend, model, options):
+def test_no_states(backend, model, options):
     arguments = without_states(make(model, [8] if options else [70], packed=False)) | options
     assert_accurate(arguments)
     final = operator_for(arguments)(**arguments)[1]
@@ -78,18 +79,18 @@ def test_no_states(portable_backend, model, options):
         ("gsa", "final_value_state"),
     ],
 )
-def test_loss_on_one_result(portable_backend, model, name):
+def test_loss_on_one_result(backend, model, name):
     arguments = make(model, [70])
     assert_accurate(arguments, {name: random_cotangents(arguments)[name]})
 
 
 @pytest.mark.parametrize(("model", "scale"), [("rwkv6", 1), ("gla", 0), ("gsa", -0.3)])
-def test_scale(portable_backend, model, scale):
+def test_scale(backend, model, scale):
     assert_accurate(make(model, [20]) | {"scale": scale})
 
 
 @pytest.mark.parametrize("model", ["rwkv6", "gsa"])
-def test_gates_and_states_keep_their_own_dtypes(portable_backend, model):
+def test_gates_and_states_keep_their_own_dtypes(backend, model):
     arguments = make(model, [70])
     dtypes = {"w": torch.float32, "u": torch.float64, "initial_state": torch.bfloat16}
     dtypes |= {"g": torch.float32, "s": torch.float16, "initial_key_state": torch.bfloat16}
@@ -124,7 +125,7 @@ GATES = {
 )
 @pytest.mark.parametrize("gates", GATES)
 @pytest.mark.slow
-def test_any_gate(portable_backend, model, dtype, gates):
+def test_any_gate(backend, model, dtype, gates):
     torch.manual_seed(0)
     length, change = GATES[gates]
     arguments = make(model, [length], dtype=dtype, heads=1, group=1)
@@ -136,7 +137,7 @@ def test_any_gate(portable_backend, model, dtype, gates):
 
 @each_model
 @pytest.mark.parametrize("options", [{}, {"reverse": False}], ids=["chunk", "recurrent"])
-def test_a_reset_forgets_any_state(portable_backend, model, options):
+def test_a_reset_forgets_any_state(backend, model, options):
     arguments = make(model, [8]) | options
     gate_of(arguments)[:, 0] = -torch.inf
     huge = {n: x * 1e30 for n, x in arguments.items() if n.startswith("initial")}
@@ -148,7 +149,7 @@ def test_a_reset_forgets_any_state(portable_backend, model, options):
 
 
 @pytest.mark.parametrize("model", ["rwkv6", "gla"])
-def test_a_nan_gate_is_not_hidden(portable_backend, model):
+def test_a_nan_gate_is_not_hidden(backend, model):
     arguments = make(model, [9])
     gate_of(arguments)[0, 3, 1, 5] = torch.nan
     o, _ = operator_for(arguments)(**arguments)
@@ -156,8 +157,9 @@ def test_a_nan_gate_is_not_hidden(portable_backend, model):
     assert o[0, :, 0].isfinite().all()
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("magnitude", [1e-12, 1e12])
-def test_bf16_keeps_its_range(portable_backend, magnitude):
+def test_bf16_keeps_its_range(backend, magnitude):
     arguments = make("gla", [64])
     arguments["g"].fill_(-0.74)
     arguments |= {name: arguments[name] * magnitude for name in ("k", "initial_state")}
@@ -207,7 +209,7 @@ def test_pytorch_equals_the_token_loop_in_fp64(model, lengths, seed, dims, flags
 
 @quick(6)
 @given(st.sampled_from(MODELS), LENGTHS, SEEDS, st.sampled_from([0, 1, 10, 3000]))
-def test_any_packing_and_gate_strength(portable_backend, model, lengths, seed, strength):
+def test_any_packing_and_gate_strength(backend, model, lengths, seed, strength):
     arguments = make(model, lengths, seed=seed, heads=1, group=1)
     gate_of(arguments).mul_(strength)
     assert_accurate(arguments)
@@ -215,7 +217,7 @@ def test_any_packing_and_gate_strength(portable_backend, model, lengths, seed, s
 
 @quick(4)
 @given(st.sampled_from(MODELS), st.integers(0, 40), SEEDS)
-def test_decoding_continues_a_prefill(portable_backend, model, cut, seed):
+def test_decoding_continues_a_prefill(backend, model, cut, seed):
     arguments = make(model, [cut + 3], dtype="fp32", seed=seed, packed=False)
     call = with_paired_states(arguments)
     expected, outputs = operator_for(call)(**call), []

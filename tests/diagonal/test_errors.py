@@ -51,7 +51,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("model", "change", "message"), BAD, ids=range(len(BAD)))
-def test_bad_arguments(portable_backend, monkeypatch, model, change, message):
+def test_bad_arguments(backend, monkeypatch, model, change, message):
     if ON_GPU:
         monkeypatch.setenv("FASTWEIGHT_CHECK", "1")
     arguments = with_paired_states(make(model, [4, 6], (8, 6))) | change

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(("model", "sizes"), [("rwkv6", {}), ("gsa", {"slots": 16})])
-def test_offsets_past_32_bits(triton_backend, model, sizes):
+def test_offsets_past_32_bits(kernel_backend, model, sizes):
     row = make(model, [17477], (64, 128), heads=64, group=1, packed=False, **sizes)
     cotangents = random_cotangents(row)
 
@@ -52,7 +52,7 @@ LARGE_GRIDS = {
 
 
 @pytest.mark.parametrize("grid", LARGE_GRIDS)
-def test_a_large_grid_is_right_30_times_bit_for_bit(triton_backend, grid):
+def test_a_large_grid_is_right_30_times_bit_for_bit(kernel_backend, grid):
     model, fields = LARGE_GRIDS[grid]
     arguments = make(model, **{"lengths": [700, 37, 1, 1310] * 2} | fields) | {"reverse": False}
     gate_of(arguments)[:, ::200] *= 1000  # so that some chunks decay hard

@@ -18,7 +18,7 @@ def run_guarded(arguments):
     [("rwkv6", {"dims": (100, 100)}), ("gsa", {"dims": (100, 48), "slots": 20, "group": 1})],
 )
 @pytest.mark.parametrize("lengths", [[0, 5, 67, 0], [0, 2, 0]], ids=str)
-def test_nan_around_every_buffer(portable_backend, model, sizes, lengths):
+def test_nan_around_every_buffer(backend, model, sizes, lengths):
     arguments = make(model, lengths, heads=2, **sizes) | {"reverse": False}
     results = run_guarded(arguments)
     assert_within_bounds(results, exact_results(arguments), torch.bfloat16)

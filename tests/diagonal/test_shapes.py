@@ -22,12 +22,12 @@ CONFIG = "fastweight.engines.diagonal.config"  # by name, as it needs Triton
 
 @each_model
 @pytest.mark.parametrize("length", [0, 1, 63])
-def test_dense_batches(portable_backend, model, length):
+def test_dense_batches(backend, model, length):
     assert_accurate(make(model, [length] * 2, packed=False))
 
 
 @each_model
-def test_every_short_length(portable_backend, model):
+def test_every_short_length(backend, model):
     arguments = make(model, range(18), heads=1, group=1)
     results, offsets = assert_accurate(arguments), arguments["cu_seqlens"].tolist()
     for n in 1, 2, 8, 9, 16, 17:  # an error in a short one must not hide among the rest
@@ -54,7 +54,7 @@ SIZES = [
 
 @pytest.mark.parametrize(("model", "dims", "dtype", "slots"), SIZES, ids=str)
 @pytest.mark.slow
-def test_head_sizes(portable_backend, model, dims, dtype, slots):
+def test_head_sizes(backend, model, dims, dtype, slots):
     options = {"heads": 2 if ON_GPU else 1, "group": 1, "slots": slots}
     arguments = make(model, [3, 67], dims, dtype, **options)
     gate_of(arguments)[:, 1] *= 1000
@@ -68,7 +68,7 @@ def test_too_many_decays_for_the_kernels_go_to_pytorch(model, sizes):
 
 
 @each_model
-def test_empty_sequences_pass_states_and_gradients_through(portable_backend, model):
+def test_empty_sequences_pass_states_and_gradients_through(backend, model):
     arguments = make(model, [0, 64, 0, 6])
     assert arguments["cu_seqlens"].tolist() == [0, 0, 64, 64, 70]
     results, cotangents = assert_accurate(arguments), random_cotangents(arguments)
@@ -81,7 +81,7 @@ def test_empty_sequences_pass_states_and_gradients_through(portable_backend, mod
 @each_model
 @pytest.mark.parametrize("lengths", [[0, 0], []], ids=["empty sequences", "no sequences"])
 @pytest.mark.parametrize("options", [{}, {"reverse": False}], ids=["chunk", "recurrent"])
-def test_no_tokens(portable_backend, model, lengths, options):
+def test_no_tokens(backend, model, lengths, options):
     assert_accurate(make(model, lengths) | options)
 
 
@@ -97,30 +97,29 @@ def test_segments(triton_backend, monkeypatch, model, segments, options):
     assert_accurate(arguments)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("model", "sizes", "options"),
-    [("rwkv6", {}, {}), ("gla", {"dims": (48, 20), "state_v_first": True}, {"reverse": True})],
+    ("model", "fields", "gates"),
+    [
+        ("rwkv6", {}, torch.bfloat16),
+        ("rwkv6", {}, torch.float32),
+        ("gla", {"dtype": "fp16", "state_v_first": True}, torch.float16),
+    ],
     ids=str,
 )
-def test_the_fused_forward_pass(triton_backend, monkeypatch, model, sizes, options):
-    monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
-    arguments = make(model, [131, 131], packed=False, **sizes) | options
+def test_the_fused_forward_pass(hopper_backend, monkeypatch, model, fields, gates):
+    backend = "fastweight.engines.diagonal.hopper.backend"
+    monkeypatch.setattr(f"{backend}.fills_whole_waves", lambda *_: True)
+    arguments = make(model, [131, 131], packed=False, **fields)
     gate_of(arguments)[:, 70] *= 1000
+    arguments["w" if model == "rwkv6" else "g"] = gate_of(arguments).to(gates)
     results = evaluate(operator_for(arguments), arguments, None)
     exact = exact_results(arguments)
-    assert_within_bounds(results, {name: exact[name] for name in results}, torch.bfloat16)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_gates_in_other_dtypes_are_not_fused(triton_backend, monkeypatch, dtype):
-    monkeypatch.setattr(f"{CONFIG}.fills_whole_waves", lambda *_: True)
-    monkeypatch.delattr("fastweight.engines.diagonal.triton_backend.fused_decays")
-    arguments = make("rwkv6", [20], packed=False)
-    assert_accurate(arguments | {"w": arguments["w"].to(dtype)})
+    assert_within_bounds(results, {name: exact[name] for name in results}, arguments["v"].dtype)
 
 
 @each_model
-def test_alone_equals_packed_in_the_batch_invariant_mode(portable_backend, model):
+def test_alone_equals_packed_in_the_batch_invariant_mode(backend, model):
     # On a GPU, the first would be split in time alone, and the last walked a token at a time.
     lengths = [5000, *[37] * 80, 3] if ON_GPU else [67, 3]
     arguments = make(model, lengths) | {"reverse": False}
@@ -136,7 +135,7 @@ def test_alone_equals_packed_in_the_batch_invariant_mode(portable_backend, model
 @pytest.mark.gpu
 @each_model
 @pytest.mark.parametrize("options", [{}, {"reverse": False}], ids=["chunk", "recurrent"])
-def test_2048_sequences_of_32_heads(portable_backend, model, options):
+def test_2048_sequences_of_32_heads(backend, model, options):
     lengths = [n % 4 for n in range(2047)] + [130]
     arguments = make(model, lengths, (16, 16), heads=32, group=1, slots=16)
     assert_accurate(arguments | options, reference_device=DEVICE)

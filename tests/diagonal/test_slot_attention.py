@@ -16,48 +16,48 @@ def abc(lengths, spread=1, **options):
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 4])
-def test_head_ratios(portable_backend, group):
+def test_head_ratios(backend, group):
     assert_accurate(make("gsa", [20], heads=2, group=group))
 
 
-def test_offsets_with_an_empty_sequence(portable_backend):
+def test_offsets_with_an_empty_sequence(backend):
     arguments = make("gsa", [12, 0, 20])
     assert arguments["cu_seqlens"].tolist() == [0, 12, 12, 32]
     assert_accurate(arguments)
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_abc(portable_backend, packed):
+def test_abc(backend, packed):
     assert_accurate(abc([12, 0, 67] if packed else [20, 20], packed=packed))
 
 
-def test_abc_a_token_at_a_time_in_reverse(portable_backend):
+def test_abc_a_token_at_a_time_in_reverse(backend):
     assert_accurate(abc([3, 0, 5], state_v_first=True) | {"reverse": True})
 
 
 @pytest.mark.parametrize("spread", [0, 100])
-def test_abc_with_equal_and_with_huge_logits(portable_backend, spread):
+def test_abc_with_equal_and_with_huge_logits(backend, spread):
     assert_accurate(abc([40], spread))
 
 
-def test_writes_that_do_not_follow_the_gates(portable_backend):
+def test_writes_that_do_not_follow_the_gates(backend):
     arguments = make("gsa", [70])
     assert_accurate(arguments | {"s": abc([70], 0.3)["s"]})
 
 
 @pytest.mark.parametrize("absent", INITIAL_PAIR)
-def test_half_of_the_initial_pair(portable_backend, absent):
+def test_half_of_the_initial_pair(backend, absent):
     assert_accurate(make("gsa", [20]) | {absent: None})
 
 
-def test_checkpoint_levels_give_the_same_bits(portable_backend):
+def test_checkpoint_levels_give_the_same_bits(backend):
     arguments = make("gsa", [67, 0, 3])
     expected = assert_accurate(arguments)
     for level in 0, 1:
         assert_identical(run(arguments | {"checkpoint_level": level}), expected)
 
 
-def test_each_checkpoint_level_keeps_one_state_fewer(portable_backend):
+def test_each_checkpoint_level_keeps_one_state_fewer(backend):
     arguments = make("gsa", [128], packed=False)
     arguments |= {name: x.requires_grad_() for name, x in differentiable(arguments).items()}
 

@@ -1,5 +1,6 @@
 """Forcing a back end for the length of a test."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import fastweight
 from fastweight.engines.delta.config import fits_hopper
 
 COSTLY = "kda", "layer", "pool"  # families that a run without a GPU checks in part, to save time
+_UNFIT = "not a layer for the Hopper kernels"
 
 
 def forcing(name, monkeypatch):
@@ -20,6 +22,9 @@ def forcing(name, monkeypatch):
         for engine in "delta", "kda":
             module = f"fastweight.engines.{engine}.hopper.backend"
             monkeypatch.setattr(f"{module}.fits_hopper", _skip_if_unfit)
+        diagonal = importlib.import_module("fastweight.engines.diagonal.hopper.backend")
+        fits = diagonal.fits_hopper
+        monkeypatch.setattr(diagonal, "fits_hopper", lambda p: fits(p) or pytest.skip(_UNFIT))
     with fastweight.use_backend(name):
         yield name
 
@@ -27,5 +32,5 @@ def forcing(name, monkeypatch):
 def _skip_if_unfit(layer):
     """A call that is only off its boundaries goes ahead, and so does one on another back end."""
     if not fits_hopper(replace(layer, aligned=True)):
-        pytest.skip("not a layer for the Hopper kernels")
+        pytest.skip(_UNFIT)
     return fits_hopper(layer)

@@ -89,7 +89,9 @@ class Call:
         return {
             "dg": scalars(p.g.new_empty(p.g.shape)),
             "d_beta": scalars(p.beta.new_empty(p.beta.shape)),
-            "d_parameters": None if p.A_log is None else p.g.new_full(shape, 0, dtype=torch.float32),
+            "d_parameters": None
+            if p.A_log is None
+            else p.g.new_full(shape, 0, dtype=torch.float32),
         }
 
     def gradients(self, results: dict[str, Any], d_initial: Strided | None) -> Gradients:

@@ -59,7 +59,6 @@ class Variants(NamedTuple):
     hard_gradients: Variant
     transposed: Variant
     walk: Variant
-    fused: Variant | None
 
 
 def _power_of_2(number: int, least: int) -> int:
@@ -100,7 +99,6 @@ def choose_variants(layer: Layer, dtype: torch.dtype, slotted: bool, target: Tar
     walk = replace(c, key_block=_power_of_2(layer.key_dim, 32), value_block=32)
     if walk.key_block <= 64 and layer.value_dim >= 256:
         walk = replace(walk, value_block=64)
-    fuses = hopper and bf16 and max(layer.key_dim, layer.value_dim) <= 64
     return Variants(
         prepare=Variant(c, 4, 168 if hopper and key_block == 64 else None),
         scan=Variant(wide_scan, warps),
@@ -109,18 +107,12 @@ def choose_variants(layer: Layer, dtype: torch.dtype, slotted: bool, target: Tar
         hard_gradients=Variant(replace(gradients, halves=True), 4),
         transposed=Variant(replace(c, stages=slice_stages), 4),
         walk=Variant(walk, min(walk.key_block // 16, 4)),
-        fused=Variant(replace(c, stages=2, pairs="bf16"), 4) if fuses else None,
     )
 
 
 @functools.cache
 def with_parts(walk: Variant, parts: int) -> Variant:
     return walk._replace(config=replace(walk.config, parts=parts, part_block=_power_of_2(parts, 1)))
-
-
-def fills_whole_waves(programs: int, multiprocessors: int) -> bool:
-    """Whether the fused kernel, two to a multiprocessor, leaves at most a fifth of the GPU idle."""
-    return 4 * (-programs % (2 * multiprocessors)) <= programs
 
 
 def is_short(tokens: int, sequences: int) -> bool:

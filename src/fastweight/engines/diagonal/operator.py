@@ -6,7 +6,10 @@ from fastweight.engines.diagonal.slots import SlotGradients, SlotProblem
 from fastweight.runtime.backends import Engine
 from fastweight.runtime.differentiation import Differentiable
 
-_ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"})
+_ENGINE = Engine(
+    torch_backend,
+    {"hopper": f"{__package__}.hopper.backend", "triton": f"{__package__}.triton_backend"},
+)
 DIAGONAL = Differentiable("diagonal_decay", Problem, Gradients, _ENGINE)
 SLOTS = Differentiable(
     "slot_attention",

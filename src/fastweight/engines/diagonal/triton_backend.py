@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fastweight.engines.diagonal import config, slots
-from fastweight.engines.diagonal.kernels.fused import fused_decays
 from fastweight.engines.diagonal.kernels.gradients import decay_gradients
 from fastweight.engines.diagonal.kernels.prepare import prepare_decays
 from fastweight.engines.diagonal.kernels.scans import scan_decays, scan_maps
@@ -34,16 +33,18 @@ def _ends(initial: Tensor | None, final: Tensor | None) -> dict[str, Any]:
     return {"initial": strided(initial, STATE_ROWS), "final": strided(final, STATE_ROWS)}
 
 
-class _Call:
+class Call:
+    """The Hopper back end replaces `fuse`, `launch_prepare` and `launch_gradients`."""
+
     def __init__(self, plan: Plan, p: Problem, slotted: bool = False) -> None:
-        self._launch, self._p, self._heads, self._entries = plan.launch, p, p.q.shape[2], p.entries
-        self.q, self._v = strided(p.q), strided(p.v)
+        self.launch, self.p, self._heads, self._entries = plan.launch, p, p.q.shape[2], p.entries
+        self.q, self.v = strided(p.q), strided(p.v)
         self._bonus = None if p.bonus is None else p.bonus.contiguous()
         self._sequences = sequences_of(p, self._entries)
         # What every kernel but the scans takes.
-        self._shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self._sequences}
-        self._shared["scale"] = p.query_scale
-        layer = config.Layer(
+        self.shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self._sequences}
+        self.shared["scale"] = p.query_scale
+        self.layer = layer = config.Layer(
             query_heads=self._heads,
             group=p.group,
             key_dim=p.k.shape[3],
@@ -55,22 +56,22 @@ class _Call:
         self._variants = config.choose_variants(layer, p.v.dtype, slotted, target_of(p.v.device))
 
     def _per_chunk(self, heads: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._p.v.new_empty((heads, self._entries or 1, *shape), dtype=dtype)
+        return self.p.v.new_empty((heads, self._entries or 1, *shape), dtype=dtype)
 
     def _value_blocks(self, variant: Variant) -> int:
-        return -(-self._p.v.shape[3] // variant.config.value_block)
+        return -(-self.p.v.shape[3] // variant.config.value_block)
 
     def _chunkwise_grid(self) -> Grid:
         c = self._variants.mild_gradients.config
         return self._entries * self._heads * -(-c.key_dim // c.key_slice), 1
 
     def new_chunk_states(self, heads: int) -> Tensor:
-        return self._per_chunk(heads, self._p.v.shape[3], self._p.k.shape[3])
+        return self._per_chunk(heads, self.p.v.shape[3], self.p.k.shape[3])
 
     def prepare(self, readers: Strided | None, backward: bool = False) -> Prepared:
         variant, heads = self._variants.prepare, self._heads
         chunk, width = variant.config.chunk, variant.config.key_block
-        splits = backward and self._p.v.dtype == torch.bfloat16
+        splits = backward and self.p.v.dtype == torch.bfloat16
         prepared = Prepared(
             queries=self._per_chunk(heads, chunk, width) if readers else None,
             keys=self._per_chunk(heads, chunk, width),
@@ -79,8 +80,11 @@ class _Call:
             carries=self._per_chunk(heads, width, dtype=torch.float32),
         )
         own = {"q": readers, "bonus": self._bonus, "prepared": prepared}
-        self._launch(prepare_decays, variant, (self._entries * heads, 1), self._shared, own)
+        self.launch_prepare((self._entries * heads, 1), self.shared | own)
         return prepared
+
+    def launch_prepare(self, grid: Grid, arguments: dict[str, Any]) -> None:
+        self.launch(prepare_decays, self._variants.prepare, grid, arguments)
 
     def scan(
         self,
@@ -93,66 +97,61 @@ class _Call:
         cotangent: Strided | None = None,
     ) -> None:
         """With a `cotangent`, of the state's gradient."""
-        p, variant = self._p, self._variants.cotangent_scan if cotangent else self._variants.scan
+        p, variant = self.p, self._variants.cotangent_scan if cotangent else self._variants.scan
         c, programs = variant.config, p.sequences * self._heads * self._value_blocks(variant)
         chunks = 0 if p.batch_invariant else self._entries // max(p.sequences, 1)
         segments = config.count_segments(c, programs, chunks, multiprocessors_of(p.v.device))
         shape = programs, segments - 1, c.value_block + 1, c.key_block
         shared: dict[str, Any] = {
-            "v": cotangent or self._v,
+            "v": cotangent or self.v,
             "sequences": self._sequences,
             "prepared": prepared if cotangent else prepared._replace(residuals=None),
             "maps": p.v.new_empty(shape, dtype=torch.float32),
         }
-        self._launch(scan_maps, variant, (programs, segments - 1), shared)
+        self.launch(scan_maps, variant, (programs, segments - 1), shared)
         results = _ends(initial, final) | {"out": strided(out), "states": states}
-        self._launch(scan_decays, variant, (programs, segments), shared, results)
+        self.launch(scan_decays, variant, (programs, segments), shared, results)
 
-    def _whole_pass(self, out: Tensor | None, final: Tensor | None) -> dict[str, Any]:
-        own = {"q": self.q, "v": self._v, "bonus": self._bonus, "out": strided(out)}
-        return self._shared | own | _ends(self._p.initial_state, final)
+    def whole_pass(self, out: Tensor | None, final: Tensor | None) -> dict[str, Any]:
+        own = {"q": self.q, "v": self.v, "bonus": self._bonus, "out": strided(out)}
+        return self.shared | own | _ends(self.p.initial_state, final)
 
     def fuse(self, out: Tensor, final: Tensor | None, allowed: bool) -> bool:
-        """Whether the fused kernel serves. A packed batch's longest sequence would hold it up.
-
-        Gates in other dtypes reuse a band for each of their parts, which is unproven on a GPU.
-        """
-        p, variant, programs = self._p, self._variants.fused, self._p.sequences * self._heads
-        if variant is None or p.cu_seqlens is not None or p.g.dtype != p.v.dtype:
-            return False
-        fuses = allowed and config.fills_whole_waves(programs, multiprocessors_of(p.v.device))
-        self._launch(fused_decays, variant, (programs, 1), self._whole_pass(out, final), when=fuses)
-        return fuses
+        """Whether one kernel has taken the whole forward pass."""
+        return False
 
     def read_transposed(self, carries: Tensor, states: Tensor, out: Tensor) -> Tensor:
         """The softmax's result, which may be `out`."""
         variant, c = self._variants.transposed, self._variants.transposed.config
-        own = {"q": self.q, "v": self._v, "carries": carries, "states": states, "out": strided(out)}
-        self._launch(read_transposed, variant, self._chunkwise_grid(), self._shared, own)
+        own = {"q": self.q, "v": self.v, "carries": carries, "states": states, "out": strided(out)}
+        self.launch(read_transposed, variant, self._chunkwise_grid(), self.shared, own)
         return out if c.key_dim <= c.key_slice else computed(Tensor.softmax, out, -1)
 
     def gradients(self, **own: Any) -> Tensor | None:
         """Launch `decay_gradients` with these arguments too. Returns the gradient of the bonus."""
-        own |= self._shared | {"v": self._v, "bonus": self._bonus}
+        own |= self.shared | {"v": self.v, "bonus": self._bonus}
         if self._bonus is not None:
             shape = self._heads, self._entries, self._variants.mild_gradients.config.key_block
             own["bonus_shares"] = self._bonus.new_full(shape, 0, dtype=torch.float32)
-        for variant in self._variants.mild_gradients, self._variants.hard_gradients:
-            self._launch(decay_gradients, variant, self._chunkwise_grid(), own)
+        self.launch_gradients(self._chunkwise_grid(), own)
         if self._bonus is None:
             return None
         return computed(_sum_shares, self._bonus, own["bonus_shares"])
 
+    def launch_gradients(self, grid: Grid, arguments: dict[str, Any]) -> None:
+        for variant in self._variants.mild_gradients, self._variants.hard_gradients:
+            self.launch(decay_gradients, variant, grid, arguments)
+
     def new_logits(self) -> Tensor:
         """Room for a transposed walk's result, in a part for each block of value channels."""
         walk = self._variants.walk
-        shape = *self._p.q.shape[:3], self._value_blocks(walk), walk.config.key_block
-        return self._p.v.new_empty(shape, dtype=torch.float32)
+        shape = *self.p.q.shape[:3], self._value_blocks(walk), walk.config.key_block
+        return self.p.v.new_empty(shape, dtype=torch.float32)
 
     def walk(self, out: Tensor | None, final: Tensor | None, logits: Tensor | None = None) -> None:
         variant = config.with_parts(self._variants.walk, 1 if logits is None else logits.shape[3])
-        grid = self._p.sequences * self._heads * self._value_blocks(variant), 1
-        self._launch(walk_decays, variant, grid, self._whole_pass(out, final), logits=logits)
+        grid = self.p.sequences * self._heads * self._value_blocks(variant), 1
+        self.launch(walk_decays, variant, grid, self.whole_pass(out, final), logits=logits)
 
 
 def _walks(p: Problem) -> bool:
@@ -160,10 +159,10 @@ def _walks(p: Problem) -> bool:
     return p.recurrent and not p.batch_invariant and config.is_short(tokens, p.sequences)
 
 
-def forward(plan: Plan, p: Problem, want_final_state: bool) -> Results:
+def forward(plan: Plan, p: Problem, want_final_state: bool, kind: type[Call] = Call) -> Results:
     """The outputs, and the final state if it is wanted."""
     require_width(p.q, MAX_KEY_DIM)
-    call, (out, final), walks = _Call(plan, p), p.empty_results(want_final_state), _walks(p)
+    call, (out, final), walks = kind(plan, p), p.empty_results(want_final_state), _walks(p)
     fuses = call.fuse(out, final, allowed=not (walks or p.batch_invariant))
 
     def by_chunks() -> None:
@@ -181,10 +180,11 @@ def backward(
     d_final: Tensor | None,
     states: Tensor | None = None,
     slotted: bool = False,
+    kind: type[Call] = Call,
 ) -> Gradients:
     """All gradients. `states` are those that enter each chunk, if the forward pass kept them."""
     require_width(p.k, MAX_KEY_DIM)
-    call, heads = _Call(plan, p, slotted), p.q.shape[2]
+    call, heads = kind(plan, p, slotted), p.q.shape[2]
     dq, dk, dv, dg, d_initial, _ = p.empty_gradients()
     # In a transposed problem q and the cotangent trade places, and dq is a scan's output.
     readers, results = (strided(d_out), call.q) if p.transposed else (call.q, strided(d_out))
@@ -216,8 +216,10 @@ def _require_slots(p: SlotProblem) -> None:
         raise Declined(f"s: expected at most {MAX_KEY_DIM} slots on the {{}} back end, got {count}")
 
 
-def _slot_pass(plan: Plan, p: Problem, want_final_state: bool, keep: bool) -> Results:
-    call, (out, final) = _Call(plan, p, slotted=True), p.empty_results(want_final_state)
+def _slot_pass(
+    plan: Plan, kind: type[Call], p: Problem, want_final_state: bool, keep: bool
+) -> Results:
+    call, (out, final) = kind(plan, p, slotted=True), p.empty_results(want_final_state)
     kept = p.empty_chunk_states() if keep else None
     if kept is not None and p.cu_seqlens is not None:  # some chunks are empty, and must not vary
         kept = computed(Tensor.zero_, kept)
@@ -235,21 +237,25 @@ def _walk_slots(plan: Plan, p: SlotProblem, want_final_state: bool) -> Results:
     """The softmax is inside the second pass, and no states are kept."""
     first, second = p.passes(*p.writes())
     (weights, keys), (out, values) = (x.empty_results(want_final_state) for x in (first, second))
-    call = _Call(plan, first)
+    call = Call(plan, first)
     logits = call.new_logits()
     call.walk(None, keys, logits)
-    _Call(plan, second._replace(q=weights)).walk(out, values, logits)
+    Call(plan, second._replace(q=weights)).walk(out, values, logits)
     return out, keys, values, weights, None, None
 
 
-def slots_forward(plan: Plan, p: SlotProblem, want_final_state: bool) -> Results:
+def slots_forward(
+    plan: Plan, p: SlotProblem, want_final_state: bool, kind: type[Call] = Call
+) -> Results:
     _require_slots(p)
-    walks, one_pass = _walks(p.passes(p.s, p.s)[0]), functools.partial(_slot_pass, plan)
+    walks, one_pass = _walks(p.passes(p.s, p.s)[0]), functools.partial(_slot_pass, plan, kind)
     by_chunks = plan.record(slots.forward, one_pass, p, want_final_state, when=not walks)
     walked = plan.record(_walk_slots, plan, p, want_final_state, when=walks)
     return walked if walks else by_chunks
 
 
-def slots_backward(plan: Plan, p: SlotProblem, *arguments: Tensor) -> SlotGradients:
+def slots_backward(
+    plan: Plan, p: SlotProblem, *arguments: Tensor, kind: type[Call] = Call
+) -> SlotGradients:
     _require_slots(p)
-    return slots.backward(functools.partial(backward, plan, slotted=True), p, *arguments)
+    return slots.backward(functools.partial(backward, plan, slotted=True, kind=kind), p, *arguments)

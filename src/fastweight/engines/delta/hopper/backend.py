@@ -84,7 +84,9 @@ class _Call(Call):
             "slab": Slab._make(map(hide, (first, heads, gang, key_gang))),
             "table": new((size,), dtype=torch.int32),
         }
-        passed = new((max(relays + 2 * cuts * directions * heads, 1), 128, 128), dtype=torch.float32)
+        passed = new(
+            (max(relays + 2 * cuts * directions * heads, 1), 128, 128), dtype=torch.float32
+        )
 
         grid = pages * gangs * bool(self.number), 1
         given = {"sequences": self.sequences, "limits": limits}
@@ -134,7 +136,9 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
         keeps_empty = d_initial is not None
         listed = call.scan(fused_backward, first, count, cleared, keeps_empty, **shared, **ends)
         grid = call.count_ctas(size_gang(count // call.group)), 1
-        plan.launch(fused_gradients, call.variants.gradients, grid, call.given, listed, shared, results)
+        plan.launch(
+            fused_gradients, call.variants.gradients, grid, call.given, listed, shared, results
+        )
     return call.gradients(results, d_initial)
 
 

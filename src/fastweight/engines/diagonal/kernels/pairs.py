@@ -66,25 +66,15 @@ def _straddling(scores: tl.tensor, f: Factors, half: tl.tensor, C: tl.constexpr)
 
 
 @triton.jit
-def pair_scores(
-    f: Factors, total: tl.tensor, scale: tl.tensor, one: tl.tensor | None, C: tl.constexpr
-) -> tl.tensor:
-    """Over these channels, whose gates sum to `total`. The diagonal, and all beyond it, is zero.
-
-    Triton does not pipeline a loop that holds another. Given a `one` that such a loop computes,
-    the levels are unrolled, and their bands are not all built before it.
-    """
+def pair_scores(f: Factors, total: tl.tensor, scale: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Over these channels, whose gates sum to `total`. The diagonal, and all beyond it, is zero."""
     # A reader's and a writer's decay together count the whole chunk once too often.
     writer = rounded(f.writer * exp(-total)[None, :], C)
     scores = tl.where(writes_before(C), pair_product(rounded(f.reader, C), writer.T, None, C), 0.0)
     if tl.min(total) < C.mild_limit:
         scores = tl.zeros_like(scores)
-        if one is None:
-            for level in tl.range(C.levels, num_stages=1):
-                scores = _straddling(scores, f, 1 << level, C)
-        else:
-            for level in tl.static_range(C.levels):
-                scores = _straddling(scores, f, one << level, C)
+        for level in tl.range(C.levels, num_stages=1):
+            scores = _straddling(scores, f, 1 << level, C)
         scores *= scale
     return scores
 

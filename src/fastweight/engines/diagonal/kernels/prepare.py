@@ -55,7 +55,7 @@ def prepare_decays(
         if q is not None:
             queries = cells(prepared.queries, index, C.chunk, C.key_block, C.key_slice)
             tl.store(queries + column, f.reader)
-            scores += pair_scores(f, total, scale, None, C)
+            scores += pair_scores(f, total, scale, C)
     if q is not None:
         scores = with_own_scores(scores, own * scale)
         if prepared.residuals is not None:

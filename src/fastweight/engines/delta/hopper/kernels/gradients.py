@@ -286,7 +286,10 @@ def _finish(
             )
             mbarriers.arrive(barriers.sums_empty, i)
             head = _key_head(work, slab, C) * C.group + turn % C.group
-            head, span = gl.full([1, 1], 0, gl.int32, _ONE_ROW) + head, chunk_of(work, turn // C.group)
+            head, span = (
+                gl.full([1, 1], 0, gl.int32, _ONE_ROW) + head,
+                chunk_of(work, turn // C.group),
+            )
             finish_gates(gates, sequences, span, head, token, sums, dg, d_beta, d_parameters, C)
             i += 1
 
@@ -325,7 +328,10 @@ def _pair_tokens(
         d_key_key = gl.zeros_like(d_key_query)
         for i in range(task * C.group, (task + 1) * C.group):
             mbarriers.wait(barriers.factors_full, i)
-            beta, written_at = _by_row(tiles, i, BETA, SQUARE), _by_row(tiles, i, GATE_COARSE, SQUARE)
+            beta, written_at = (
+                _by_row(tiles, i, BETA, SQUARE),
+                _by_row(tiles, i, GATE_COARSE, SQUARE),
+            )
             read_at = _by_column(tiles, i, GATE_COARSE)
             mbarriers.wait(barriers.values_full, i)
             by_query = _errors_against(tiles, tiles.d_out, i)
@@ -424,7 +430,9 @@ def _meet_states(
                 i = task * C.group + member
                 mbarriers.wait(barriers.factors_full, i)
                 gate, beta = _by_row(tiles, i, GATE_COARSE, WIDE), _by_row(tiles, i, BETA, WIDE)
-                last = _row(tiles.factors, i, GATE_COARSE).slice(63, 1).load(gl.SliceLayout(1, WIDE))
+                last = (
+                    _row(tiles.factors, i, GATE_COARSE).slice(63, 1).load(gl.SliceLayout(1, WIDE))
+                )
                 mbarriers.wait(barriers.values_full, i)
                 mbarriers.wait(barriers.state_full, i)
 
@@ -517,7 +525,8 @@ def fused_gradients(
             (_pair_tokens, (tiles, barriers, roster, later, scale, C)),
             (_load, (tiles, barriers, roster, sources, states, d_states, sequences, slab, C)),
             (_weigh, (tiles, barriers, roster, gates, norms, sequences, slab, C)),
-            (_finish, (tiles, barriers, roster, gates, sequences, slab, dg, d_beta, d_parameters, C)),
+            (_finish, (tiles, barriers, roster, gates, sequences, slab, dg, d_beta, d_parameters,
+                       C)),
         ],
         [4, 1, 1, 1],
         [208, 40, 40, 40],

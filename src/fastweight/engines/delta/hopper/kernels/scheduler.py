@@ -165,7 +165,9 @@ def _choose(
     narrow = tl.where(
         small(limits.widths) & 1 != 0, C.paces.narrow * _duration(longest, 2 * load, C), _NEVER
     )
-    wide = tl.where(small(limits.widths) & 2 != 0, C.paces.wide * _duration(longest, load, C), _NEVER)
+    wide = tl.where(
+        small(limits.widths) & 2 != 0, C.paces.wide * _duration(longest, load, C), _NEVER
+    )
     is_best = parts - 1 == tl.argmin(before + tl.minimum(narrow, wide), 0)
     size = tl.max(tl.where(is_best, tl.where(parts == 1, _UNCUT, size), 0))
     return size, tl.max(tl.where(is_best, tl.where(narrow < wide, 1, 2), 0))

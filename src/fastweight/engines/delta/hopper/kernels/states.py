@@ -40,7 +40,10 @@ def describe_kept(kept: Kept, slab: Slab):
 @jit
 def _in_states(states: Strided, row: gl.tensor, share: Share, C: gl.constexpr):
     """The stride is pinned, or all addresses would be hoisted from the loop over works."""
-    origin, stride = row_address(states, row, 0, share.head), pinned(row_stride(states) // states.unit)
+    origin, stride = (
+        row_address(states, row, 0, share.head),
+        pinned(row_stride(states) // states.unit),
+    )
     value, key = share.column + row_index(WIDE)[:, None], column_index(128, WIDE)[None, :]
     stride *= states.unit
     return origin + (value * stride + key if C.state_v_first else key * stride + value)

@@ -1,12 +1,39 @@
 """The gradients of q, k and g: `prepare_runs` in reverse, down the levels of halving.
 
-A thread holds two channels of a block of tokens. That is a wgmma's layout for another order of the
-tokens, so no tile leaves its threads. A gate's gradient sums the paths that cross its runs.
+A gate's gradient sums the paths that cross its runs.
 """
 
 from typing import NamedTuple
 
-from fastweight.engines.kda.hopper.kernels.runs import (
+from fastweight.engines.kda.hopper.kernels.gates import activated, load_bias
+from fastweight.engines.kda.kernels.workspace import BETA, D_OWN, FEEDS_STATE, KEY_NORM, QUERY_NORM
+from fastweight.tiles.decay import exp, is_reset
+from fastweight.tiles.gates import Gates
+from fastweight.tiles.hopper import wgmma
+from fastweight.tiles.hopper.descent import (
+    CHANNELS,
+    by_channel,
+    fetch,
+    fetch_state,
+    left,
+    new_square,
+    of_result,
+    stage_levels,
+    stash,
+    store_channels,
+    unstash,
+)
+from fastweight.tiles.hopper.instructions import once, widened
+from fastweight.tiles.hopper.names import (
+    async_copy,
+    fence_async_shared,
+    gl,
+    jit,
+    role_barrier,
+    warpgroup_mma_wait,
+)
+from fastweight.tiles.hopper.runs import (
+    BLOCK_LEVELS,
     LEVELS,
     crossings,
     doubled,
@@ -15,47 +42,20 @@ from fastweight.engines.kda.hopper.kernels.runs import (
     spread,
     within_runs,
 )
-from fastweight.engines.kda.hopper.kernels.tiles import (
+from fastweight.tiles.hopper.squares import (
     BY_ROWS,
-    activated,
     apart,
     by_token,
-    load_bias,
     locate,
     shared_vector,
     square_at,
     token_index,
 )
-from fastweight.engines.kda.kernels.blocks import BLOCK_LEVELS
-from fastweight.engines.kda.kernels.workspace import BETA, D_OWN, FEEDS_STATE, KEY_NORM, QUERY_NORM
-from fastweight.tiles.decay import exp, is_reset
-from fastweight.tiles.gates import Gates
-from fastweight.tiles.hopper import wgmma
-from fastweight.tiles.hopper.instructions import once, pinned, select_pairs, widened
-from fastweight.tiles.hopper.names import (
-    async_copy,
-    async_load,
-    fence_async_shared,
-    gl,
-    jit,
-    role_barrier,
-    warpgroup_mma_wait,
-)
-from fastweight.tiles.hopper.wgmma import SQUARE, TILE, Shared, operand, transposed
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.hopper.wgmma import SQUARE, Shared, transposed
+from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided
 
-_CHANNELS = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [8, 0], [0, 2], [0, 4], [0, 8]],
-        [[0, 16], [0, 32], [1, 0], [2, 0], [4, 0]],
-        [[16, 0], [32, 0]],
-        [],
-        [64, 64],
-    )
-)
 _TOKENS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
 
 class _Gradients(NamedTuple):
@@ -76,73 +76,6 @@ class _Inputs(NamedTuple):
 
 
 @jit
-def _stash(x: gl.tensor):
-    """Each thread's registers in shared memory, 16 bytes at a time."""
-    WIDTH: gl.constexpr = 128 // x.dtype.primitive_bitwidth
-    stash = gl.allocate_shared_memory(x.dtype, [32 // WIDTH, 128, WIDTH], _PLAIN)
-    by_thread = x.reshape(4, 2, 8, 4, 16).permute(0, 2, 3, 1, 4)
-    stash.store(by_thread.reshape(128, 32 // WIDTH, WIDTH).permute(1, 0, 2))
-    return stash
-
-
-@jit
-def _unstash(stash) -> gl.tensor:
-    LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, stash.shape[2]], [1, 32, 1], [1, 4, 1], [2, 1, 0]
-    )
-    x = stash.load(LAYOUT).permute(1, 0, 2).reshape(4, 8, 4, 2, 16).permute(0, 3, 1, 2, 4)
-    return gl.convert_layout(x.reshape(64, 64), _CHANNELS, assert_trivial=True)
-
-
-@jit
-def _left(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    return operand(x.reshape(64, 4, 8, 2).permute(0, 2, 1, 3).reshape(64, 64), dtype, SQUARE)
-
-
-@jit
-def _of_result(x: gl.tensor) -> gl.tensor:
-    x = x.reshape(64, 8, 4, 2).permute(0, 2, 1, 3).reshape(64, 64)
-    return gl.convert_layout(x, _CHANNELS, assert_trivial=True)
-
-
-@jit
-def _token_at(position: gl.tensor) -> gl.tensor:
-    """In the order of `_left`."""
-    return (position & 6) << 3 | position >> 2 & 14 | position & 1
-
-
-@jit
-def _fetch(x: Strided, span: Span, head: gl.tensor, column: gl.tensor):
-    """Start to copy 64 channels, with their tokens in that order."""
-    tile = gl.allocate_shared_memory(x.data.dtype.element_ty, [64, 64], TILE)
-    cells, exists = locate(x, span, head, column, _token_at(token_index(x)))
-    async_load(tile, cells, exists)
-    return tile
-
-
-@jit
-def _fetch_state(states, index: gl.tensor, row: gl.tensor, column: gl.tensor):
-    tile = gl.allocate_shared_memory(states.dtype.element_ty, [64, 64], TILE)
-    rows = gl.arange(0, 64, gl.SliceLayout(1, BY_ROWS))[:, None]
-    columns = gl.arange(0, 64, gl.SliceLayout(0, BY_ROWS))[None, :]
-    async_load(tile, states + (index * 128 + row) * 128 + column + (rows * 128 + columns))
-    return tile
-
-
-@jit
-def _by_channel(tile) -> gl.tensor:
-    return widened(_of_result(transposed(tile).load(SQUARE)))
-
-
-@jit
-def _store(x: Strided, span: Span, head: gl.tensor, column: gl.tensor, tile: gl.tensor) -> None:
-    cells, exists = locate(x, span, head, column, pinned(token_index(x)))
-    LAYOUT: gl.constexpr = cells.type.layout
-    rows = tile.to(x.data.dtype.element_ty).permute(1, 0)
-    gl.store(cells, gl.convert_layout(rows, LAYOUT), exists)
-
-
-@jit
 def _add_products(totals: gl.tuple, tiles: gl.tuple) -> gl.tuple:
     """What the states give to queries, readers and writers, and to each other."""
     state, d_state, d_result, d_value, error = tiles
@@ -152,20 +85,6 @@ def _add_products(totals: gl.tuple, tiles: gl.tuple) -> gl.tuple:
         wgmma.start_add(transposed(d_state), transposed(error), totals[2]),
         wgmma.start_add(transposed(state), d_state, totals[3]),
     )
-
-
-@jit
-def _stage_levels(square: gl.tensor) -> gl.tuple:
-    """From level 1 on, each one's part of the pairs' gradient, with its tokens in that order."""
-    square = square.reshape(4, 8, 2, 4, 8, 2).permute(1, 0, 2, 4, 3, 5).reshape(64, 64)
-    square = gl.convert_layout(square, SQUARE)
-    of_thread, of_register = apart()
-    of_thread, of_register, tiles = _token_at(of_thread), _token_at(of_register), ()
-    for n in gl.static_range(1, LEVELS):
-        is_valid = of_thread >> n == of_register >> n ^ 1
-        tiles += (gl.allocate_shared_memory(square.dtype, [64, 64], TILE),)
-        tiles[n - 1].store(select_pairs(is_valid, square, gl.zeros_like(square)))
-    return tiles
 
 
 @jit
@@ -180,11 +99,13 @@ def _store_feeds(vectors, column: gl.tensor, feeds: gl.tensor) -> None:
 @jit
 def _descend(d: _Gradients, inputs: _Inputs, tile, LEVEL: gl.constexpr) -> _Gradients:
     """From the gradients of the next level's rows to those of this one's."""
-    table, since, until = within_runs(_unstash(inputs.decays), LEVEL)
+    decays = unstash(inputs.decays)
+    table, since, until = within_runs(decays, LEVEL)
+    since *= decays
     level = halve(table, since, LEVEL)[0]
     is_reader = level.is_reader
-    queries = _by_channel(inputs.query) * since
-    keys = _by_channel(inputs.key) * gl.where(is_reader, since, until)
+    queries = by_channel(inputs.query) * since
+    keys = by_channel(inputs.key) * gl.where(is_reader, since, until)
     d_querier, d_reader = d.querier * level.before, d.reader * level.before
     d_writer = d.writer * level.after
     paths = gl.where(is_reader, d_querier * queries + d_reader * keys, d_writer * keys)
@@ -194,10 +115,10 @@ def _descend(d: _Gradients, inputs: _Inputs, tile, LEVEL: gl.constexpr) -> _Grad
         weights = by_token(tile, keys)
         d_keys, d_both = partners(both, 0) * weights, partners(keys * weights, 0)
     else:
-        both, keys = _left(both, tile.dtype), _left(keys, tile.dtype)
+        both, keys = left(both, tile.dtype), left(keys, tile.dtype)
         d_keys = wgmma.start(both, transposed(tile))
         d_keys, d_both = wgmma.finish_both(d_keys, wgmma.start(keys, tile))
-        d_keys, d_both = _of_result(d_keys), _of_result(d_both)
+        d_keys, d_both = of_result(d_keys), of_result(d_both)
     return _Gradients(
         gl.where(is_reader, d_querier + d_both, d_querier),
         gl.where(is_reader, d_reader + d_keys, d_reader),
@@ -234,23 +155,26 @@ def run_gradients(
         return
     index = workspace_index(sequences, head, span.entry)
     vectors += index * ((FEEDS_STATE + C.slices) * 64)
+    dtype: gl.constexpr = q.data.dtype.element_ty
     halves = ()
     for row in gl.static_range(0, 128, 64):
+        corner = (index * 128 + row) * 128 + column
         halves += (
             (
-                _fetch_state(states, index, row, column),
-                _fetch_state(d_states, index, row, column),
-                _fetch(d_out, span, head, row),
-                _fetch(dv, span, head, row),
-                _fetch(errors, span, head, row),
+                fetch_state(new_square(dtype), states + corner, 128),
+                fetch_state(new_square(dtype), d_states + corner, 128),
+                fetch(new_square(dtype), d_out, span, head, row),
+                fetch(new_square(dtype), dv, span, head, row),
+                fetch(new_square(dtype), errors, span, head, row),
             ),
         )
         async_copy.commit_group()
-    query, key = _fetch(q, span, head // C.group, column), _fetch(k, span, head // C.group, column)
+    query = fetch(new_square(dtype), q, span, head // C.group, column)
+    key = fetch(new_square(dtype), k, span, head // C.group, column)
     async_copy.commit_group()
     cells, exists = locate(g, span, head, column, token_index(g))
     stored, square = gl.load(cells, exists, 0.0), gl.load(square_at(d_pairs, index, BY_ROWS))
-    channels = column + gl.arange(0, 64, gl.SliceLayout(1, _CHANNELS))
+    channels = column + gl.arange(0, 64, gl.SliceLayout(1, CHANNELS))
     token, bias = gl.arange(0, 64, _TOKENS), load_bias(gates, head, channels)
     beta, d_own = gl.load(vectors + BETA * 64 + token), gl.load(vectors + D_OWN * 64 + token)
     d_next = gl.load(d_pairs + index * 4096 + (token * 64 + (token ^ 1)))
@@ -269,26 +193,28 @@ def run_gradients(
     async_copy.wait_group(0)
     role_barrier()
 
-    stored = gl.convert_layout(stored.permute(1, 0), _CHANNELS)
-    tiles = (shared_vector(d_next.to(gl.float32)),) + _stage_levels(square)
+    stored = gl.convert_layout(stored.permute(1, 0), CHANNELS)
+    tiles = (shared_vector(d_next.to(gl.float32)),)
+    square = square.reshape(4, 8, 2, 4, 8, 2).permute(1, 0, 2, 4, 3, 5).reshape(64, 64)
+    tiles += stage_levels(gl.convert_layout(square, SQUARE))
     betas, d_owns = shared_vector(beta), shared_vector(d_own)
     query_norms, key_norms = shared_vector(query_norm), shared_vector(key_norm)
     gate, slope, by_rate = activated(stored, gates, span, head, bias)
     decays = exp(gate)
-    inputs = _Inputs(query, key, _stash(decays))
+    inputs = _Inputs(query, key, stash(decays))
     if d_parameters is not None:
-        slopes = _stash(slope)
-        by_rates = _stash(gl.where(is_reset(gate), 0.0, by_rate).to(gl.bfloat16))
+        slopes = stash(slope)
+        by_rates = stash(gl.where(is_reset(gate), 0.0, by_rate).to(gl.bfloat16))
     fence_async_shared()
     role_barrier()
 
     carries, _, until = within_runs(decays, LEVELS)
     key_norms = by_token(key_norms, decays)
-    d_writer = _of_result(d_writer) * key_norms
-    _store_feeds(vectors, column, d_writer * _by_channel(key) * until)
+    d_writer = of_result(d_writer) * key_norms
+    _store_feeds(vectors, column, d_writer * by_channel(key) * until)
     d = _Gradients(
-        _of_result(d_querier) * by_token(query_norms, decays),
-        _of_result(d_reader) * -key_norms,
+        of_result(d_querier) * by_token(query_norms, decays),
+        of_result(d_reader) * -key_norms,
         d_writer * by_token(betas, decays),
         gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout) * carries,
     )
@@ -298,15 +224,15 @@ def run_gradients(
         for _ in range(once()):
             d = _descend(d, inputs, tiles[n], n)
 
-    decays, own = _unstash(inputs.decays), by_token(d_owns, stored)
-    query, key = _by_channel(query), _by_channel(key)
+    decays, own = unstash(inputs.decays), by_token(d_owns, stored)
+    query, key = by_channel(query), by_channel(key)
     d_querier, d_reader = d.querier * decays, d.reader * decays
     d_gate = spread(d.gate, stored) + d_querier * query + d_reader * key
-    _store(query_shares, span, head, column, d_querier + own * key)
-    _store(key_shares, span, head, column, d_reader + d.writer + own * query)
+    store_channels(query_shares, span, head, column, d_querier + own * key)
+    store_channels(key_shares, span, head, column, d_reader + d.writer + own * query)
     if d_parameters is not None:
         cells = d_parameters + index * 256 + channels
-        gl.store(cells, gl.sum(d_gate * widened(_unstash(by_rates)), 1))
-        d_gate *= _unstash(slopes)
+        gl.store(cells, gl.sum(d_gate * widened(unstash(by_rates)), 1))
+        d_gate *= unstash(slopes)
         gl.store(cells + 128, gl.sum(d_gate, 1))
-    _store(dg, span, head, column, d_gate)
+    store_channels(dg, span, head, column, d_gate)

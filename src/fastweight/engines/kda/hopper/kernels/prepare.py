@@ -1,25 +1,13 @@
 """The part of each chunk that does not depend on the state, by one warpgroup.
 
-A warp holds a block of tokens, and a thread two of its channels. Going up the levels of halving,
-the rows gain their decays in place, and end as the scans' readers and writers.
+Going up the levels of halving, the rows gain their decays in place, and end as the scans' readers
+and writers.
 """
 
 from typing import NamedTuple
 
 from fastweight.engines.delta.kernels.workspace import WEIGHTS, WRITE, open_prepared
-from fastweight.engines.kda.hopper.kernels.runs import LEVELS, halve
-from fastweight.engines.kda.hopper.kernels.tiles import (
-    BY_ROWS,
-    activated,
-    apart,
-    by_token,
-    exist,
-    load_bias,
-    locate,
-    shared_vector,
-    square_at,
-    token_index,
-)
+from fastweight.engines.kda.hopper.kernels.gates import activated, load_bias
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
     BETA_SLOPE,
@@ -31,7 +19,15 @@ from fastweight.runtime.constants import NORM_EPSILON
 from fastweight.tiles.decay import exp
 from fastweight.tiles.gates import Gates, load_beta
 from fastweight.tiles.hopper import wgmma
-from fastweight.tiles.hopper.instructions import add_where, pinned, widened
+from fastweight.tiles.hopper.ascent import (
+    BLOCK_EACH,
+    PLAIN,
+    add_level,
+    by_channel,
+    store_operand,
+    store_rows,
+)
+from fastweight.tiles.hopper.instructions import pinned, widened
 from fastweight.tiles.hopper.inverse import invert_blocks, join_blocks, new_scratch
 from fastweight.tiles.hopper.names import (
     async_copy,
@@ -41,14 +37,22 @@ from fastweight.tiles.hopper.names import (
     jit,
     role_barrier,
 )
+from fastweight.tiles.hopper.runs import LEVELS, halve
+from fastweight.tiles.hopper.squares import (
+    BY_ROWS,
+    apart,
+    by_token,
+    exist,
+    locate,
+    shared_vector,
+    square_at,
+    token_index,
+)
 from fastweight.tiles.hopper.wgmma import SQUARE, TILE, Shared, transposed
 from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
 from fastweight.tiles.strided import Strided, row_address
 
-_BLOCK_EACH = gl.constexpr(gl.BlockedLayout([16, 2], [1, 32], [4, 1], [1, 0]))
-_TOKEN_PAIRS = gl.constexpr(gl.BlockedLayout([2, 16], [32, 1], [1, 4], [1, 0]))  # its transpose
 _ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _EPSILON = gl.constexpr(NORM_EPSILON)
 
 
@@ -64,17 +68,12 @@ class _Vectors(NamedTuple):
 @jit
 def _fetch(x: Strided, span: Span, head: gl.tensor):
     """Start a group of copies, of the two halves of its channels."""
-    halves = gl.allocate_shared_memory(x.data.dtype.element_ty, [2, 64, 64], _PLAIN)
+    halves = gl.allocate_shared_memory(x.data.dtype.element_ty, [2, 64, 64], PLAIN)
     for half in gl.static_range(2):
         cells, exists = locate(x, span, head, 64 * half, token_index(x))
         async_load(halves.index(half), cells, exists)
     async_copy.commit_group()
     return halves
-
-
-@jit
-def _by_channel(halves, half: gl.tensor) -> gl.tensor:
-    return widened(halves.index(half).load(_BLOCK_EACH)).permute(1, 0)
 
 
 @jit
@@ -119,32 +118,14 @@ def _weigh_tokens(
 
 
 @jit
-def _store_operand(tile, x: gl.tensor) -> None:
-    """The product sums over channels in any order. In this one, no lanes share a bank."""
-    x = gl.convert_layout(x, _TOKEN_PAIRS, assert_trivial=True).to(tile.dtype)
-    tile.store(x.reshape(32, 2, 64).permute(1, 0, 2).reshape(64, 64))
-
-
-@jit
 def _store_rows(
     x: Strided, span: Span, head: gl.tensor, column: gl.tensor, tile: gl.tensor, C: gl.constexpr
 ) -> None:
-    """`x` is contiguous, so a thread's rows lie at constant offsets."""
-    STRIDE: gl.constexpr = C.value_heads * 128
-    tokens = gl.arange(0, 64, gl.SliceLayout(1, _BLOCK_EACH))[:, None]
-    columns = gl.arange(0, 64, gl.SliceLayout(0, _BLOCK_EACH))[None, :]
-    origin = row_address(x, span.batch, span.start, head) + column
-    cells = origin + ((tokens & 48) * STRIDE + columns) + (tokens & 15) * STRIDE
-    rows = gl.convert_layout(tile.permute(1, 0), _BLOCK_EACH, assert_trivial=True)
-    gl.store(cells, rows, exist(tokens, span))
-
-
-@jit
-def _add_level(pairs: gl.tensor, started, LEVEL: gl.constexpr) -> gl.tensor:
-    """Add what is valid of a product. Hoisted, these masks would spill."""
-    of_thread, of_register = apart()
-    is_valid = (of_thread + pinned(gl.to_tensor(0)) & 55) >> LEVEL == of_register >> LEVEL ^ 1
-    return add_where(is_valid, pairs, wgmma.finish(started))
+    """`x` is contiguous."""
+    exists = exist(gl.arange(0, 64, gl.SliceLayout(1, BLOCK_EACH))[:, None], span)
+    store_rows(
+        row_address(x, span.batch, span.start, head) + column, C.value_heads * 128, tile, exists
+    )
 
 
 @jit
@@ -186,7 +167,7 @@ def prepare_runs(
         return
     queries, keys = _fetch(q, span, head // C.group), _fetch(k, span, head // C.group)
     stored = _fetch(g, span, head)
-    channels = gl.arange(0, 64, gl.SliceLayout(0, _BLOCK_EACH))
+    channels = gl.arange(0, 64, gl.SliceLayout(0, BLOCK_EACH))
     bias, far_bias = load_bias(gates, head, channels), load_bias(gates, head, 64 + channels)
     index = workspace_index(sequences, head, span.entry)
     prepared = open_prepared(workspace, sequences, C)
@@ -202,14 +183,14 @@ def prepare_runs(
     pairs = pinned(gl.zeros([64, 64], gl.float32, SQUARE))
     for half in range(2):
         column = 64 * half
-        gate = _by_channel(stored, half)
+        gate = by_channel(stored.index(half))
         LAYOUT: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
         gate = activated(gate, gates, span, head, gl.convert_layout(bias, LAYOUT))[0]
         bias = far_bias
         # A product of weak decays would round alike in every chunk.
         gl.store(carries + index * 128 + column + gl.arange(0, 64, LAYOUT), exp(gl.sum(gate, 1)))
         decays = exp(gate)
-        query, key = _by_channel(queries, half), _by_channel(keys, half)
+        query, key = by_channel(queries.index(half)), by_channel(keys.index(half))
         writer = key * by_token(of_tokens.key_norm, key)
         reader = writer * decays
         querier = query * by_token(of_tokens.query_norm, query) * decays
@@ -217,10 +198,10 @@ def prepare_runs(
         for n in gl.static_range(LEVELS):
             level, decays = halve(decays, writer, n)
             of_keys, both = tiles[n % 2 * 2], tiles[n % 2 * 2 + 1]
-            _store_operand(of_keys, gl.where(level.is_reader, reader, writer))
-            _store_operand(both, gl.where(level.is_reader, querier, writer))
+            store_operand(of_keys, gl.where(level.is_reader, reader, writer))
+            store_operand(both, gl.where(level.is_reader, querier, writer))
             if n > 0:
-                pairs = _add_level(pairs, started[n - 1], n - 1)
+                pairs = add_level(pairs, started[n - 1], n - 1)
             fence_async_shared()
             role_barrier()
             started += (wgmma.start(transposed(of_keys), both),)
@@ -229,7 +210,7 @@ def prepare_runs(
         _store_rows(query_readers, span, head, column, querier, C)
         _store_rows(key_readers, span, head, column, reader * -1.0, C)
         _store_rows(writers, span, head, column, writer, C)
-        pairs = _add_level(pairs, started[LEVELS - 1], LEVELS - 1)
+        pairs = add_level(pairs, started[LEVELS - 1], LEVELS - 1)
 
     own = of_tokens.own.load(gl.SliceLayout(1, SQUARE))[:, None]
     pairs = gl.where(apart()[0] == apart()[1], own, pairs)

@@ -7,10 +7,9 @@ is a choice of registers, which the compiler makes.
 
 from typing import NamedTuple
 
-from fastweight.engines.kda.kernels.blocks import BLOCK_LEVELS
 from fastweight.tiles.hopper.names import gl, jit
 
-LEVELS = gl.constexpr(6)
+LEVELS, BLOCK_LEVELS = gl.constexpr(6), gl.constexpr(4)
 
 
 class Level(NamedTuple):
@@ -78,7 +77,7 @@ def halve(decays: gl.tensor, like: gl.tensor, LEVEL: gl.constexpr) -> tuple[Leve
 
 @jit
 def within_runs(decays: gl.tensor, LEVEL: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The level's table, and each token's decays since its run's start and until its end."""
+    """The level's table, and the decays in a token's run before it and after it."""
     INNER: gl.constexpr = LEVEL if LEVEL < BLOCK_LEVELS else BLOCK_LEVELS
     table, halves = decays, ()
     for _ in gl.static_range(INNER):
@@ -92,7 +91,7 @@ def within_runs(decays: gl.tensor, LEVEL: gl.constexpr) -> tuple[gl.tensor, gl.t
         since, until = spread(since, halves[2 * n]), spread(until, halves[2 * n])
         since = _interleaved(since, since * halves[2 * n])
         until = _interleaved(until * halves[2 * n + 1], until)
-    return table, spread(since, decays) * decays, spread(until, decays)
+    return table, spread(since, decays), spread(until, decays)
 
 
 @jit

@@ -1,0 +1,1 @@
+"""Kernels in Gluon, of one warpgroup each."""
