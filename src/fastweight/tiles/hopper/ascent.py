@@ -3,8 +3,7 @@
 They are `[channels, tokens]`. A warp holds a block of tokens, and a thread two of its channels.
 """
 
-from fastweight.tiles.hopper import wgmma
-from fastweight.tiles.hopper.instructions import add_where, pinned, widened
+from fastweight.tiles.hopper.instructions import pinned, widened
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.hopper.squares import apart
 
@@ -27,11 +26,10 @@ def store_operand(tile, x: gl.tensor) -> None:
 
 
 @jit
-def add_level(pairs: gl.tensor, started, LEVEL: gl.constexpr) -> gl.tensor:
-    """Add what is valid of a product. Hoisted, these masks would spill."""
+def straddles(LEVEL: gl.constexpr) -> gl.tensor:
+    """The pairs for which a level's product is valid. Hoisted, these masks would spill."""
     of_thread, of_register = apart()
-    is_valid = (of_thread + pinned(gl.to_tensor(0)) & 55) >> LEVEL == of_register >> LEVEL ^ 1
-    return add_where(is_valid, pairs, wgmma.finish(started))
+    return (of_thread + pinned(gl.to_tensor(0)) & 55) >> LEVEL == of_register >> LEVEL ^ 1
 
 
 @jit

@@ -13,6 +13,7 @@ from fastweight.engines.diagonal.hopper.kernels.pairs import (
 )
 from fastweight.tiles.hopper import wgmma
 from fastweight.tiles.hopper.ascent import store_operand
+from fastweight.tiles.hopper.instructions import pinned
 from fastweight.tiles.hopper.names import async_copy, fence_async_shared, gl, jit, role_barrier
 from fastweight.tiles.hopper.squares import BY_ROWS, locate, token_index
 from fastweight.tiles.hopper.wgmma import (
@@ -89,7 +90,7 @@ def fused_decays(
         result = wgmma.start_add(scores, value, wgmma.start(transposed(reader), entering))
         result, state = wgmma.finish_both(result, wgmma.start_add(writer, value, state))
         role_barrier()  # other warps may still read the tiles that the next line reuses
-        cells, exists = locate(out, _from(span, token), head, 0, token_index(out))
+        cells, exists = locate(out, _from(span, token), head, 0, pinned(token_index(out)))
         gl.store(cells, gl.convert_layout(result.to(dtype), BY_ROWS), exists)
     async_copy.wait_group(0)
     if final is not None:

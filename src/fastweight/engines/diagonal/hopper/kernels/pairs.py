@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from fastweight.tiles.decay import exp
 from fastweight.tiles.hopper import wgmma
-from fastweight.tiles.hopper.ascent import PLAIN, add_level, by_channel, store_operand
-from fastweight.tiles.hopper.instructions import magnitude, pinned, widened
+from fastweight.tiles.hopper.ascent import PLAIN, by_channel, store_operand, straddles
+from fastweight.tiles.hopper.instructions import magnitude, once, pinned, widened
 from fastweight.tiles.hopper.names import async_load, fence_async_shared, gl, jit, role_barrier
 from fastweight.tiles.hopper.runs import LEVELS, halve
 from fastweight.tiles.hopper.squares import apart, by_token, locate, token_index
@@ -56,7 +56,7 @@ def new_inputs(q: Strided, k: Strided, g: Strided, STAGES: gl.constexpr) -> Inpu
 
 @jit
 def fetch_square(tile, x: Strided, span: Span, head: gl.tensor, column: gl.tensor) -> None:
-    cells, exists = locate(x, span, head, column, token_index(x))
+    cells, exists = locate(x, span, head, column, pinned(token_index(x)))
     async_load(tile, cells, exists)
 
 
@@ -111,8 +111,8 @@ def find_factors(
     role_barrier()
 
     gate = by_channel(inputs.gates.index(stage))
-    decays = exp(gate)
     carry = exp(gl.sum(gate, 1))  # a product of weak decays would round alike in every chunk
+    decays = pinned(exp(gate))
     reader = by_channel(queries) * by_token(vectors.index(0), gate)
     writer = by_channel(keys) * by_token(vectors.index(1), gate)
     if not C.exclusive:
@@ -120,19 +120,22 @@ def find_factors(
     tiles, started = (), ()
     for _ in gl.static_range(2):
         tiles += (gl.allocate_shared_memory(gl.float16, [64, 64], TILE),)
-    pairs = pinned(gl.zeros([64, 64], gl.float32, SQUARE))
     for n in gl.static_range(LEVELS):
         level, decays = halve(decays, writer, n)
         store_operand(tiles[n % 2], gl.where(level.is_reader, reader, writer))
-        if n > 0:
-            pairs = add_level(pairs, started[n - 1], n - 1)
+        if n == 1:
+            pairs = wgmma.finish(started[0])
+        elif n > 1:
+            product = wgmma.finish(started[n - 1])
+            for _ in range(once()):
+                pairs = pinned(gl.where(straddles(n - 1), product, pairs))
         fence_async_shared()
         role_barrier()
         started += (wgmma.start(transposed(tiles[n % 2]), tiles[n % 2]),)
-        reader, writer = reader * level.before, writer * level.after
+        reader, writer = pinned(reader * level.before), pinned(writer * level.after)
     reader *= by_token(vectors.index(2), gate)
     writer *= by_token(vectors.index(3), gate)
-    pairs = add_level(pairs, started[LEVELS - 1], LEVELS - 1)
+    pairs = gl.where(straddles(LEVELS - 1), wgmma.finish(started[LEVELS - 1]), pairs)
     pairs = pairs * query_up[:, None] * by_token(vectors.index(3), pairs)
     on_diagonal = gl.where(apart()[0] == apart()[1], own[:, None], 0.0)
     return Factors(reader, writer, carry, gl.where(wgmma.on_or_below(1), pairs, on_diagonal))

@@ -22,12 +22,12 @@ from fastweight.tiles.hopper import wgmma
 from fastweight.tiles.hopper.ascent import (
     BLOCK_EACH,
     PLAIN,
-    add_level,
     by_channel,
     store_operand,
     store_rows,
+    straddles,
 )
-from fastweight.tiles.hopper.instructions import pinned, widened
+from fastweight.tiles.hopper.instructions import add_where, pinned, widened
 from fastweight.tiles.hopper.inverse import invert_blocks, join_blocks, new_scratch
 from fastweight.tiles.hopper.names import (
     async_copy,
@@ -201,7 +201,7 @@ def prepare_runs(
             store_operand(of_keys, gl.where(level.is_reader, reader, writer))
             store_operand(both, gl.where(level.is_reader, querier, writer))
             if n > 0:
-                pairs = add_level(pairs, started[n - 1], n - 1)
+                pairs = add_where(straddles(n - 1), pairs, wgmma.finish(started[n - 1]))
             fence_async_shared()
             role_barrier()
             started += (wgmma.start(transposed(of_keys), both),)
@@ -210,7 +210,7 @@ def prepare_runs(
         _store_rows(query_readers, span, head, column, querier, C)
         _store_rows(key_readers, span, head, column, reader * -1.0, C)
         _store_rows(writers, span, head, column, writer, C)
-        pairs = add_level(pairs, started[LEVELS - 1], LEVELS - 1)
+        pairs = add_where(straddles(LEVELS - 1), pairs, wgmma.finish(started[LEVELS - 1]))
 
     own = of_tokens.own.load(gl.SliceLayout(1, SQUARE))[:, None]
     pairs = gl.where(apart()[0] == apart()[1], own, pairs)
