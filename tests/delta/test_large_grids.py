@@ -53,6 +53,7 @@ def test_offsets_past_32_bits(backend, monkeypatch, kda):
 
 LARGE_GRIDS = {
     "wide scan": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32)},
+    "relayed": {"lengths": [700, 0, 37, 1, 1310, 500, 64] * 3, "heads": (16, 32), "states": False},
     "split scan": {"lengths": [8191], "heads": (2, 8)},
     "fused": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32), "fused": True},
     "odd group": {"lengths": [1500, 37], "heads": (8, 24), "dtype": "fp16", "fused": True},

@@ -41,7 +41,7 @@ def launches_of(call):
 
 
 def calls():
-    """With views of a projection, with TMA descriptors and three launches, and with two passes."""
+    """With views of a projection, with TMA descriptors and cuts, and with two passes."""
     a = RECORDS["fused_recurrent_gated_delta_rule_update"].case
     a = a.but(lengths=(1, 1), packed=False, fused=True, state_v_first=True).arguments("cpu")
     yield functools.partial(

@@ -17,7 +17,8 @@ def test_the_driver_gets_what_triton_itself_would_give_it():
     launched = python("-m", "runtime.launches").stdout.split()
     assert launched == [
         "walk_tokens",
-        *("norm_factors", "fused_forward", "chain_maps", "fused_forward"),
+        *("norm_factors", "schedule_works", "fused_forward", "chain_maps"),
+        *("fused_forward", "fused_forward"),
         *("walk_decays", "walk_decays"),
     ]
 

@@ -12,7 +12,13 @@ from fastweight.testing.records import RECORDS
 pytest.importorskip("triton")
 
 KERNELS = {"prepare_chunks", "scan_forward", "scan_backward", "chunk_gradients", "gate_gradients"}
-HOPPER_KERNELS = {"fused_forward", "fused_backward", "chain_maps", "fused_gradients"}
+HOPPER_KERNELS = {
+    "schedule_works",
+    "fused_forward",
+    "fused_backward",
+    "chain_maps",
+    "fused_gradients",
+}
 MOST_SCRATCH = 2048  # bytes of descriptors in one program, which plans rely on
 DIAGONAL_KERNELS = {"prepare_decays", "scan_maps", "scan_decays", "decay_gradients", "walk_decays"}
 LAYER_KERNELS = {"convolve", "convolve_backward", "gated_norm", "gated_norm_backward"}
@@ -79,6 +85,21 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(request, layer):
     )
     assert {entry["kernel"] for entry in report} >= HOPPER_KERNELS
     assert len({entry["case"] for entry in report}) == 1
+    assert not [entry for entry in report if entry["serialised"]]
+    assert_sound(report, "sm_90")
+
+
+def test_hopper_kernels_of_diagonal_decay_fit_twice_on_a_multiprocessor(request):
+    own = {
+        "backend": "hopper",
+        "only": ["prepare_decay_runs", "fused_decays", "decay_run_gradients"],
+    }
+    cases = [own | {"operator": "chunk_rwkv6", "packed": False}]
+    if request.config.getoption("compile_all"):
+        cases += [own | {"operator": name, "value_dim": 512} for name in ("chunk_gla", "chunk_gsa")]
+    report = compile_offline("sm_90", cases)
+    assert {entry["kernel"] for entry in report} == {*own["only"]}
+    assert max(entry["shared"] for entry in report) <= TARGETS["sm_90"].shared_memory // 2 - 1024
     assert not [entry for entry in report if entry["serialised"]]
     assert_sound(report, "sm_90")
 

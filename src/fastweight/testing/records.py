@@ -210,8 +210,11 @@ _ALL = [
     *_diagonal(
         DiagonalCase("rwkv6", _RAGGED, 2, 64, 64, packed=True),
         [_RWKV6, _RWKV6.but(hard=True), _RWKV6.but(recurrent=True), _LONG_RWKV6],
-        others=[_LONG, _DENSE, _DENSE | {"hard": True}, {"dtype": "fp16"}, {"dtype": "fp32"}],
-        largest=[{"packed": False}],
+        others=[
+            *(_LONG, _DENSE, _DENSE | {"hard": True}, {"dtype": "fp16"}, {"dtype": "fp32"}),
+            {"key_dim": 48, "hard": True},
+        ],
+        largest=[{}],
     ),
     *_diagonal(
         DiagonalCase("gsa", _RAGGED, 1, 128, 128, group=2, packed=True),

@@ -123,7 +123,7 @@ def _totals(
 
 
 @triton.jit
-def _combine(jobs, cuts, cost, longest, used, jobs_2, cuts_2, cost_2, longest_2, used_2):  # type: ignore[no-untyped-def]
+def _combine(jobs, cuts, cost, longest, used, jobs_2, cuts_2, cost_2, longest_2, used_2):
     sums = jobs + jobs_2, cuts + cuts_2, cost + cost_2
     return sums[0], sums[1], sums[2], tl.maximum(longest, longest_2), tl.maximum(used, used_2)
 
