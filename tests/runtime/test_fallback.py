@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 ENGINES = {
     "chunk_gated_delta_rule": {"key_dim": 64, "value_dim": 64},
     "fused_recurrent_gated_delta_rule_update": {"key_dim": 32, "value_dim": 16},
-    "chunk_rwkv6": {},
+    "chunk_rwkv6": {"key_dim": 48},
 }
 each_engine = pytest.mark.parametrize("name", ENGINES)
 
