@@ -54,7 +54,8 @@ LAYERS = [
     ("pool", {"calls": 4, "draft": True, "channel_gate": True, "width": 2}, DRAFTS),
     ("pool", {"calls": 4, "draft": True, "max_draft": 4, "pool_dtype": "bf16"}, [(0, 4, 3)]),
     ("hopper", {"channel_gate": True, "fused": True}, [RAGGED, LONG, MANY]),
-    ("hopper", {"heads": (8, 16), "states": False}, [(700, 0, 37, 1, 310) * 3]),  # with relays
+    # With relays and cuts, in tensors so large that nothing is mapped just before them.
+    ("hopper", {"heads": (8, 16), "states": False}, [(700, 0, 37, 1, 310) * 3, (5, 8000)]),
     ("gsa", {"dims": (128, 192), "slots": 128}, [RAGGED]),
 ]
 

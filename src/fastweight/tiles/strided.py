@@ -75,7 +75,9 @@ def fits_tma(x: Strided) -> bool:
     """Whether a TMA descriptor can address it."""
     data, unit = x.data, x.unit.value
     vectors = unit * data.dtype.itemsize == ALIGNMENT and not data.data_ptr() % ALIGNMENT
-    return vectors and x.row >= hide(data.shape[3] // unit)
+    last = sum((size - 1) * step for size, step in zip(data.shape, data.stride(), strict=True))
+    is_near = max(last, data.numel()) < unit << 31  # coordinates have 32 bits
+    return vectors and is_near and x.row >= hide(data.shape[3] // unit)
 
 
 @triton.jit

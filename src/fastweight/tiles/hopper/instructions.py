@@ -68,12 +68,6 @@ def fma_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
 
 
 @jit
-def prefetch(addresses: gl.tensor) -> None:
-    """Their lines, into the L2 cache."""
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, False, 1)
-
-
-@jit
 def once() -> gl.tensor:
     """1, as the count of a loop that ptxas cannot remove. It moves no arithmetic out of that."""
     return gl.num_programs(2)

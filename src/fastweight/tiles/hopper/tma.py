@@ -3,6 +3,8 @@
 Outside their bounds, reads give zeros and writes are dropped.
 """
 
+from typing import NamedTuple
+
 from fastweight.tiles.hopper.names import gl, jit, tma, tma_load, tma_store
 from fastweight.tiles.hopper.wgmma import TILE
 from fastweight.tiles.integers import reveal
@@ -11,6 +13,7 @@ from fastweight.tiles.strided import Strided
 
 _STACKED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 5))
 _UNBOUNDED = gl.constexpr(2**31 - 1)
+_WINDOW, _WRAP = gl.constexpr(2**30), gl.constexpr(2**34)  # their product is 0 in an address
 
 
 @jit
@@ -20,18 +23,27 @@ def describe_rows(origin, stride: gl.tensor, height: gl.tensor, WIDTH: gl.conste
     return tma.make_tensor_descriptor(origin, shape, [stride, 1], [64, WIDTH], TILE)
 
 
+class Chunks(NamedTuple):
+    descriptor: object
+    batch: gl.tensor  # strides, in the units of its second axis
+    head: gl.tensor
+
+
 @jit
-def describe_chunks(x: Strided, WIDTH: gl.constexpr):
+def describe_chunks(x: Strided, WIDTH: gl.constexpr) -> Chunks:
     """Every chunk of a `[B, T, heads, 128]` tensor, whatever its length.
 
-    Tokens are two axes of the same stride. The first picks a window of 64 tokens that ends where
-    the chunk does, and a tile that starts inside it runs out of the second's bounds just there.
+    Tokens are two axes of the same stride. The first picks a long window that ends where the chunk
+    does, and a tile runs out of the second's bounds just there. The outermost axis wraps the
+    address round to the window's start. Moving the origin there instead would fault, as a read
+    outside the bounds touches the origin.
     """
-    batch, row, head = reveal(x.batch) * x.unit, reveal(x.row) * x.unit, reveal(x.head) * x.unit
-    origin, shape = x.data + row * -64, [_UNBOUNDED, _UNBOUNDED, _UNBOUNDED, 64, 128]
-    return tma.make_tensor_descriptor(
-        origin, shape, [batch, head, row, row, 1], [1, 1, 1, 64, WIDTH], _STACKED
+    row = reveal(x.row) * x.unit
+    shape = [_UNBOUNDED, _UNBOUNDED, _UNBOUNDED, _WINDOW, 128]
+    descriptor = tma.make_tensor_descriptor(
+        x.data, shape, [-row + _WRAP, x.unit, row, row, 1], [1, 1, 1, 64, WIDTH], _STACKED
     )
+    return Chunks(descriptor, reveal(x.batch).to(gl.int32), reveal(x.head).to(gl.int32))
 
 
 @jit
@@ -40,12 +52,18 @@ def _stacked(tile):
 
 
 @jit
-def load_chunk(chunks, span: Span, head: gl.tensor, column: gl.tensor, barrier, tile) -> None:
-    coordinates = [span.batch, head, span.start + span.length, 64 - span.length, column]
-    tma_load(chunks, coordinates, barrier, _stacked(tile))
+def _coordinates(chunks: Chunks, span: Span, head: gl.tensor, column: gl.tensor) -> gl.tuple:
+    first = span.batch * chunks.batch + head * chunks.head
+    return _WINDOW, first, span.start + span.length, _WINDOW - span.length, column
 
 
 @jit
-def store_chunk(chunks, span: Span, head: gl.tensor, column: gl.tensor, tile) -> None:
-    coordinates = [span.batch, head, span.start + span.length, 64 - span.length, column]
-    tma_store(chunks, coordinates, _stacked(tile))
+def load_chunk(
+    chunks: Chunks, span: Span, head: gl.tensor, column: gl.tensor, barrier, tile
+) -> None:
+    tma_load(chunks.descriptor, _coordinates(chunks, span, head, column), barrier, _stacked(tile))
+
+
+@jit
+def store_chunk(chunks: Chunks, span: Span, head: gl.tensor, column: gl.tensor, tile) -> None:
+    tma_store(chunks.descriptor, _coordinates(chunks, span, head, column), _stacked(tile))

@@ -5,7 +5,7 @@ A result has 64 rows, 16 to a warp. It becomes the next left operand without lea
 
 from typing import TypeAlias
 
-from fastweight.tiles.hopper.names import gl, jit, warpgroup_mma, warpgroup_mma_wait
+from fastweight.tiles.hopper.names import gl, jit, role_barrier, warpgroup_mma, warpgroup_mma_wait
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 
@@ -68,6 +68,14 @@ def start_add(a, b, total):
 def finish(started) -> gl.tensor:
     """Wait for all of the role's wgmmas. ptxas 12.8 can crash on a wait for only some."""
     return warpgroup_mma_wait(0, [started])
+
+
+@jit
+def finish_reading(started, tiles: gl.tuple) -> gl.tensor:
+    """`finish` in every warp. Until then, the compiler gives the tiles' memory to nothing else."""
+    result = warpgroup_mma_wait(0, (started,) + tiles)[0]
+    role_barrier()
+    return result
 
 
 @jit

@@ -93,7 +93,7 @@ class _Call(Call):
         launch(schedule_works, variants.scheduler, grid, listed, given, cleared)
         shared = own, self.given, listed, {"v": self.v, "initial": self.initial, "passed": passed}
         launch(kernel, variants.maps, (self.count_ctas(gang), directions), *shared, when=cuts > 0)
-        grid = cuts * heads * 128 // CHAIN_ROWS, directions
+        grid = bool(cuts) * heads * 128 // CHAIN_ROWS, directions
         launch(chain_maps, variants.chain, grid, listed, limits=limits, passed=passed)
         for width, variant in variants.scans.items():
             grid = self.count_ctas(gang, WIDE // width), directions

@@ -32,7 +32,6 @@ class Config(Layer):
 
     maps: bool = False  # whether a scan yields a segment's map and nothing else
     stores_states: bool = False
-    prefetches: bool = True
     carriers: int = 2
     solvers: int = 1
     # Chunks in shared memory: of q, k and the weights; of the values; of the scores and inverses.

@@ -28,7 +28,7 @@ from fastweight.runtime.constants import LARGEST_VALUE
 from fastweight.tiles.decay import RunningSum, decay_between, decay_from_start, exp, path_sum
 from fastweight.tiles.gates import Gates, load_beta
 from fastweight.tiles.inverse import invert_unit_lower, split_lower
-from fastweight.tiles.layouts import arrived
+from fastweight.tiles.layouts import arrived, unfused
 from fastweight.tiles.matmul import matmul, tf32_operand
 from fastweight.tiles.norms import norm_factor
 from fastweight.tiles.pools import Indices
@@ -75,8 +75,8 @@ def _by_channel(
         writer = length - 1 - back
         is_writer = (tl.arange(0, key.shape[0]) == writer)[:, None]
         written = tl.sum(tl.where(is_writer, key, 0.0), 0)[None, :] * exp(since)
-        scores = tl.where(is_writer, tl.sum(query * written, 1)[None, :], scores)
-        system = tl.where(is_writer, tl.sum(key * written, 1)[None, :], system)
+        scores = tl.where(is_writer, tl.sum(unfused(query * written), 1)[None, :], scores)
+        system = tl.where(is_writer, tl.sum(unfused(key * written), 1)[None, :], system)
         own = tl.sum(tl.where(is_writer, gate, 0.0), 0)[None, :]
         since += tl.where(is_on(paths, writer)[:, None], own, 0.0)
     return scores, system, exp(since)

@@ -43,7 +43,7 @@ from fastweight.engines.delta.kernels.workspace import (
 )
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import mbarriers, wgmma
-from fastweight.tiles.hopper.instructions import add_now, pinned, widened
+from fastweight.tiles.hopper.instructions import add_now, once, pinned, widened
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, role_barrier, tma, tma_load
 from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
 from fastweight.tiles.hopper.vectors import VECTOR
@@ -163,6 +163,11 @@ def _by_row(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr, LAYOUT: gl.constexpr)
 @jit
 def _by_column(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
     return _row(tiles.factors, i, ROW).load(gl.SliceLayout(0, SQUARE))[None, :]
+
+
+@jit
+def _norm(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    return _by_row(tiles, i, ROW, WIDE) if C.normalize else 1.0
 
 
 @jit
@@ -418,16 +423,13 @@ def _meet_states(
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
         for chunk in range(count_chunks(work)):
-            query_norm, key_norm = 1.0, 1.0
-            if C.normalize:
-                mbarriers.wait(barriers.factors_full, task * C.group)
-                query_norm = _by_row(tiles, task * C.group, QUERY_NORM, WIDE)
-                key_norm = _by_row(tiles, task * C.group, KEY_NORM, WIDE)
             d_query = gl.zeros([64, 128], gl.float32, WIDE)
             d_key = gl.zeros_like(d_query)
             # Unless its bound is hidden, a loop of one head merges with the rest, and spills.
             for member in range(pinned(gl.minimum(small(slab.heads), C.group))):
                 i = task * C.group + member
+                if member > 0:
+                    mbarriers.arrive(barriers.sums_full, i - 1)
                 mbarriers.wait(barriers.factors_full, i)
                 gate, beta = _by_row(tiles, i, GATE_COARSE, WIDE), _by_row(tiles, i, BETA, WIDE)
                 last = (
@@ -437,7 +439,7 @@ def _meet_states(
                 mbarriers.wait(barriers.state_full, i)
 
                 read = _through(tiles.d_out, i, tiles.state)
-                weight = gl.exp2(gate) * query_norm * scale
+                weight = gl.exp2(gate) * _norm(tiles, i, QUERY_NORM, C) * scale
                 d_query = add_now(d_query, read, weight[:, None])
                 mbarriers.wait(barriers.keys_full, task)
                 paths = _row_dot(read, tiles.query) * weight
@@ -447,7 +449,7 @@ def _meet_states(
                 _row(tiles.sums, i, CARRIED).store(_overlap(tiles))
                 read = _through(tiles.dv, i, tiles.state)
                 mbarriers.arrive(barriers.state_empty, i)
-                weight = -gl.exp2(gate) * key_norm
+                weight = -gl.exp2(gate) * _norm(tiles, i, KEY_NORM, C)
                 d_key = add_now(d_key, read, weight[:, None])
                 paths = _row_dot(read, tiles.key) * weight
                 _row(tiles.sums, i, KEY_READS_STATE).store(_after(d_key, paths, i))
@@ -455,10 +457,9 @@ def _meet_states(
                 written = _through(tiles.errors, i, tiles.d_state)
                 mbarriers.arrive(barriers.d_state_empty, i)
                 mbarriers.arrive(barriers.values_empty, i)
-                weight = gl.exp2(last - gate) * key_norm
+                weight = gl.exp2(last - gate) * _norm(tiles, i, KEY_NORM, C)
                 d_key = add_now(d_key, written, (weight * beta)[:, None])
                 _row(tiles.sums, i, FEEDS_STATE).store(_row_dot(written, tiles.key) * weight)
-                mbarriers.arrive(barriers.sums_full, i)
 
             mbarriers.wait(barriers.grams_full, task)
             query, key = unhoisted(tiles.query, 0), unhoisted(tiles.key, 0)
@@ -468,10 +469,11 @@ def _meet_states(
             started = wgmma.start_add(d_key_key, key, wgmma.start(d_key_query, query))
             d_key += wgmma.finish(wgmma.start_add(transposed(d_key_key), key, started))
             role_barrier()  # each warp's wgmmas read all rows
-            _replace_by_gradient(query, d_query, query_norm, C)
-            _replace_by_gradient(key, d_key, key_norm, C)
-            fence_async_shared()
-            role_barrier()
+            i = (task + 1) * C.group - 1  # whose factors are not yet given up
+            for _ in range(once() if C.normalize else 1):
+                _replace_by_gradient(query, d_query, _norm(tiles, i, QUERY_NORM, C), C)
+            _replace_by_gradient(key, d_key, _norm(tiles, i, KEY_NORM, C), C)
+            mbarriers.fence_and_arrive(barriers.sums_full, i)
             span, key_head = chunk_of(work, chunk), _key_head(work, slab, C)
             store_chunk(dq, span, key_head, 0, query)
             store_chunk(dk, span, key_head, 0, key)

@@ -21,18 +21,19 @@ def passed_cells(passed, state: tl.tensor, rows: tl.tensor, columns: tl.tensor):
 
 @triton.jit
 def chain_maps(table, slab: Slab, limits: Limits, passed, C: tl.constexpr) -> None:
-    """One CTA per cut, head and some rows. Only those of a sequence's first cut do the work."""
+    """One CTA per head and some rows. It takes the cut sequences in turn."""
     BLOCKS: tl.constexpr = 128 // C.chain_rows
-    heads, pair = small(slab.heads), tl.program_id(0) // BLOCKS
-    cut, rows = pair // heads, tl.program_id(0) % BLOCKS * C.chain_rows + tl.arange(0, C.chain_rows)
-    links = tl.where(cut < tl.load(header_at(table, MAPS, 0, 0) + 3), tl.load(table + cut), 0)
-    if links == 0:
-        return
+    heads, head = small(slab.heads), tl.program_id(0) // BLOCKS
+    rows = tl.program_id(0) % BLOCKS * C.chain_rows + tl.arange(0, C.chain_rows)
     keys, step = tl.arange(0, 128), 2 * tl.num_programs(1) * heads
-    first = small(limits.relays) + cut * step + 2 * tl.program_id(1) * heads + pair % heads
-    state = tl.load(passed_cells(passed, first, rows, keys))
-    for link in tl.range(1, links + 1, num_stages=2):
-        own = passed_cells(passed, first + link * step, rows, keys)
-        transition = tl.load(passed_cells(passed, first + link * step + heads, keys, keys))
-        state = matmul(state, transition, tl.load(own))
-        tl.store(own, state)
+    cut, cuts = 0, tl.load(header_at(table, MAPS, 0, 0) + 3)
+    while cut < cuts:
+        links = tl.load(table + cut)
+        first = small(limits.relays) + cut * step + 2 * tl.program_id(1) * heads + head
+        state = tl.load(passed_cells(passed, first, rows, keys))
+        for link in tl.range(1, links + 1, num_stages=2):
+            own = passed_cells(passed, first + link * step, rows, keys)
+            transition = tl.load(passed_cells(passed, first + link * step + heads, keys, keys))
+            state = matmul(state, transition, tl.load(own))
+            tl.store(own, state)
+        cut += links + 1

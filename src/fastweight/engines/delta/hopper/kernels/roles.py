@@ -14,7 +14,6 @@ from fastweight.engines.delta.hopper.kernels.factors import PAIRS, load_factors
 from fastweight.engines.delta.hopper.kernels.rosters import (
     CLOSES,
     MAPS,
-    OF_CALLER,
     OPENS,
     SCANS,
     Kept,
@@ -32,7 +31,6 @@ from fastweight.engines.delta.hopper.kernels.states import (
     describe_kept,
     first_state,
     keep_last_state,
-    prefetch_state,
     store_state,
 )
 from fastweight.tiles.gates import Gates
@@ -168,13 +166,11 @@ def load(
     values: Strided,
     sequences: Sequences,
     slab: Slab,
-    given: Strided | None,
-    slots: Slots | None,
     QUERIES: gl.constexpr,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A TMA warp. The values are v or dO. It is ahead of the carriers, so it prefetches states."""
+    """A TMA warp. The values are v or dO."""
     tiles, _, barriers, roster = pipeline
     keys, source = describe_chunks(k, 128), describe_chunks(values, 64)
     queries = describe_chunks(q, 128) if QUERIES else keys
@@ -182,12 +178,6 @@ def load(
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
         head = small(slab.first) + work.member
-        if given is not None and C.prefetches:
-            row = work.sequence
-            if slots is not None:
-                row = find_rows(slots, sequences, row, work.span, 64).source
-            if (work.source == OF_CALLER) & (row >= 0) & (work.span.length > 0):
-                prefetch_state(given, row, head)
         for turn in range(count_chunks(work)):
             span = chunk_of(work, chunk_at(turn, count_chunks(work), REVERSE))
             mbarriers.wait(barriers.begun, i + 1 - C.stages)
@@ -615,8 +605,7 @@ def run_roles(
                 (_carry_or_solve, (pipeline, second, scale, sequences, slab, table, passed, given,
                                    wanted, slots, checkpoints, QUERIES, REVERSE, C)),
                 (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
-                (load, (pipeline, q, k, values, sequences, slab, given, slots, QUERIES, REVERSE,
-                        C)),
+                (load, (pipeline, q, k, values, sequences, slab, QUERIES, REVERSE, C)),
                 (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
                 (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
                 (store, (pipeline, out, odd_out, kept, sequences, slab, REVERSE, C)),

@@ -15,13 +15,11 @@ from fastweight.engines.delta.hopper.kernels.rosters import (
     flag_at,
     small,
 )
-from fastweight.tiles.hopper.instructions import once, pinned, prefetch
+from fastweight.tiles.hopper.instructions import pinned
 from fastweight.tiles.hopper.names import gl, jit, role_barrier
 from fastweight.tiles.hopper.tma import describe_rows
 from fastweight.tiles.hopper.wgmma import WIDE, column_index, row_index
 from fastweight.tiles.strided import Strided, row_address, row_stride
-
-_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 class Share(NamedTuple):
@@ -59,17 +57,6 @@ def store_state(
     states: Strided, row: gl.tensor, state: gl.tensor, share: Share, C: gl.constexpr
 ) -> None:
     gl.store(_in_states(states, row, share, C), state)
-
-
-@jit
-def prefetch_state(states: Strided, row: gl.tensor, head: gl.tensor) -> None:
-    """One warp fetches it into the L2 cache, a line to a thread."""
-    LINE: gl.constexpr = 1024 // states.data.dtype.element_ty.primitive_bitwidth
-    cells, first = gl.arange(0, 32, _LANES) * LINE, row_address(states, row, 0, head)
-    lines = first + (cells // 128 * row_stride(states) + cells % 128)
-    for _ in range(0, 128 * 128, 32 * LINE * once()):
-        prefetch(lines)
-        lines += LINE // 4 * row_stride(states)
 
 
 @jit

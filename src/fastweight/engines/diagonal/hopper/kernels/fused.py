@@ -89,7 +89,7 @@ def fused_decays(
         scores, value = operand(found.scores, dtype, SQUARE), values.index(stage)
         result = wgmma.start_add(scores, value, wgmma.start(transposed(reader), entering))
         result, state = wgmma.finish_both(result, wgmma.start_add(writer, value, state))
-        role_barrier()  # other warps may still read the tiles that the next line reuses
+        role_barrier()  # other warps may still read the tiles whose memory the store takes
         cells, exists = locate(out, _from(span, token), head, 0, pinned(token_index(out)))
         gl.store(cells, gl.convert_layout(result.to(dtype), BY_ROWS), exists)
     async_copy.wait_group(0)

@@ -253,6 +253,7 @@ def decay_run_gradients(
     if not C.exclusive:
         d_query *= unstash(inputs.decays)
         d_gate += d_query * query
+    role_barrier()  # other warps may still read the tiles whose memory the stores take
     store_channels(dg, span, head, column, d_gate)
     store_channels(dk, span, head, column, d.writer + d_own * query * weights)
     if dq is not None:

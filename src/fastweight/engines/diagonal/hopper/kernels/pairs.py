@@ -135,7 +135,7 @@ def find_factors(
         reader, writer = pinned(reader * level.before), pinned(writer * level.after)
     reader *= by_token(vectors.index(2), gate)
     writer *= by_token(vectors.index(3), gate)
-    pairs = gl.where(straddles(LEVELS - 1), wgmma.finish(started[LEVELS - 1]), pairs)
+    pairs = gl.where(straddles(LEVELS - 1), wgmma.finish_reading(started[LEVELS - 1], tiles), pairs)
     pairs = pairs * query_up[:, None] * by_token(vectors.index(3), pairs)
     on_diagonal = gl.where(apart()[0] == apart()[1], own[:, None], 0.0)
     return Factors(reader, writer, carry, gl.where(wgmma.on_or_below(1), pairs, on_diagonal))

@@ -228,6 +228,7 @@ def run_gradients(
     query, key = by_channel(query), by_channel(key)
     d_querier, d_reader = d.querier * decays, d.reader * decays
     d_gate = spread(d.gate, stored) + d_querier * query + d_reader * key
+    role_barrier()  # other warps may still read the tiles whose memory the stores take
     store_channels(query_shares, span, head, column, d_querier + own * key)
     store_channels(key_shares, span, head, column, d_reader + d.writer + own * query)
     if d_parameters is not None:

@@ -212,6 +212,7 @@ def prepare_runs(
         _store_rows(writers, span, head, column, writer, C)
         pairs = add_where(straddles(LEVELS - 1), pairs, wgmma.finish(started[LEVELS - 1]))
 
+    role_barrier()  # other warps may still read the tiles whose memory the stores take
     own = of_tokens.own.load(gl.SliceLayout(1, SQUARE))[:, None]
     pairs = gl.where(apart()[0] == apart()[1], own, pairs)
     if keep_pairs != 0:
