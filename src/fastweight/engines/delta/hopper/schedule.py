@@ -62,7 +62,7 @@ def schedule_scans(load: Load) -> Schedule:
     cut_pace = 0.8 * (2 * paces.maps + paces.wide) * least_share
     cuts = 0
     if load.may_cut and load.chunks * (paces.narrow - cut_pace) > _LEAST_GAIN:
-        cuts = min(math.ceil(1.25 / load.share), MOST_CUTS.value, load.rows * load.chunks // 4)
+        cuts = min(math.ceil(1.25 / load.share), MOST_CUTS.value)
     even = paces.wide / (2 * paces.narrow)  # the share at which both widths take as long
     is_useful = {WIDE: cuts or load.sequences * load.share >= even, NARROW: least_share < even}
     return Schedule(tuple(width for width in (WIDE, NARROW) if is_useful[width]), cuts)
