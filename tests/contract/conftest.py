@@ -113,9 +113,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def backend(request, monkeypatch):
     subject = next(x for x in request.node.callspec.params.values() if isinstance(x, Subject))
-    is_costly = request.param == "triton" and subject.family in COSTLY and not ON_GPU
-    is_wanted = request.config.getoption("emulate_all")
-    if is_costly and request.node.get_closest_marker("slow") and not is_wanted:
+    is_slow = request.node.get_closest_marker("slow")
+    # PyTorch's features reach every engine's kernels in the same way.
+    is_repeated = request.path.stem == "test_pytorch_features" and subject.family != "chunked"
+    is_costly = is_repeated or (is_slow and subject.family in COSTLY)
+    is_wanted = ON_GPU or request.config.getoption("emulate_all")
+    if request.param == "triton" and is_costly and not is_wanted:
         pytest.skip("needs a GPU, or --emulate-all")
     yield from forcing(request.param, monkeypatch)
 

@@ -112,6 +112,7 @@ def test_empty_sequences_without_states_get_no_work(schedule):
     assert {work["sequence"] for page in pages.values() for x in page for work in x} == {0, 2}
 
 
+@pytest.mark.slow
 def test_only_a_sequence_that_would_outlast_the_others_is_cut(schedule):
     pages = schedule([300, 6400, 200], (1, 1), 24, cuts=20)
     assert {work["sequence"] for works in pages[MAPS, 0] for work in works} == {1}

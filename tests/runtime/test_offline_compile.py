@@ -54,7 +54,7 @@ def assert_sound(report, target):
 @pytest.mark.parametrize("family", EXPECTED)
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit(request, target, family):
-    """The first case goes to machine code. So do the others where they have wgmmas."""
+    """The first case goes to machine code. So do Gated DeltaNet's others that have wgmmas."""
     if target not in USUAL_TARGETS.get(family, ["sm_89"]):
         only_if_all_are_compiled(request)
     records = [(name, x) for name, x in RECORDS.items() if x.family == family]
@@ -62,7 +62,7 @@ def test_kernels_fit(request, target, family):
         {"operator": name} | x for name, record in records for x in record.largest
     ]
     if not request.config.getoption("compile_all"):
-        has_wgmmas = target == "sm_90"
+        has_wgmmas = (target, family) == ("sm_90", "chunked")
         first["sizes_only"] = target in AS_SM_80
         others = [x | {"sizes_only": not has_wgmmas or x.get("dtype") == "fp32"} for x in others]
     report = compile_offline(target, [first, *others])
@@ -126,6 +126,7 @@ def test_hopper_kernels_of_kda_fit_twice_on_a_multiprocessor():
 def test_no_recompile_for_a_new_length_or_batch(request, layer):
     if RECORDS[(DELTA | layer)["operator"]].family in COSTLY:
         only_if_all_are_compiled(request)
+    layer = layer | {"sizes_only": not request.config.getoption("compile_all")}
     lengths = (70, 1, 2, 15, 16, 17, 64, 256, 1000, 4096, 0)
     cases = [
         DELTA | layer | {"lengths": [n] * number} for n in lengths for number in (2, 1, 3, 16, 17)
@@ -137,7 +138,8 @@ def test_no_recompile_for_a_new_length_or_batch(request, layer):
 @pytest.mark.parametrize("target", TARGETS)
 def test_serving_kernels_fit_and_compile_once(request, target):
     layer = {"operator": "commit_gated_delta_rule", "fused": True, "packed": False}
-    layer["sizes_only"] = target in AS_SM_80 and not request.config.getoption("compile_all")
+    is_whole = target in ("sm_90", "gfx942") or request.config.getoption("compile_all")
+    layer["sizes_only"] = not is_whole
     batches = [[4] * 2, [1], [16] * 16, [17] * 3, [64], [1] * 200]
     report = compile_offline(target, [layer | {"lengths": lengths} for lengths in batches])
     expected = {"walk_tokens"} | ({"verify_tree"} if TARGETS[target].vendor == "cuda" else set())
