@@ -1,6 +1,7 @@
 """The Hopper back end is right however it spreads a batch, and steps aside when it must."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from fastweight import chunk_gated_delta_rule, use_backend
 from fastweight.engines.delta.hopper import backend
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
 from fastweight.engines.delta.hopper.schedule import Load, Schedule, schedule_scans, size_slabs
-from fastweight.runtime import backends, plan
+from fastweight.runtime import backends, compile, plan
 from fastweight.runtime.device import TARGETS
 from fastweight.testing.check import backend_for
 
@@ -107,6 +108,28 @@ def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
 def test_two_slabs(force, heads):
     force(cut(WIDE, 2), slabs=2)
     assert_accurate(make([130, 3] if ON_GPU else [70], heads))
+
+
+@pytest.mark.emulated
+@pytest.mark.skipif(ON_GPU, reason="there `support.sanitize` has large ragged tensors")
+def test_every_descriptor_starts_inside_a_tensor(force, monkeypatch):
+    """A load outside its bounds touches its origin, which faults if nothing is mapped there."""
+    tma, spans, origins = sys.modules["fastweight.tiles.hopper.names"].tma, [], []
+
+    def start(kernel, grid, arguments, tensors, original=compile.Kernel.start):
+        spans[:] = [x.untyped_storage() for x in tensors if torch.is_tensor(x)]
+        original(kernel, grid, arguments, tensors)
+
+    def describe(*arguments, original=tma.make_tensor_descriptor):
+        at = (descriptor := original(*arguments)).origin
+        origins.append(any(0 <= at - x.data_ptr() < x.nbytes() for x in spans))
+        return descriptor
+
+    force(Schedule((WIDE,)))
+    monkeypatch.setattr(compile.Kernel, "start", start)
+    monkeypatch.setattr(tma, "make_tensor_descriptor", describe)
+    run(make([3]))
+    assert set(origins) == {True}
 
 
 def test_an_fp64_reference_does_not_skip_a_hopper_test(hopper_backend):
