@@ -95,7 +95,7 @@ def test_hopper_kernels_of_diagonal_decay_fit_twice_on_a_multiprocessor(request)
         "only": ["prepare_decay_runs", "fused_decays", "decay_run_gradients"],
     }
     cases = [own | {"operator": "chunk_rwkv6", "packed": False}]
-    if request.config.getoption("compile_all"):
+    if request.config.getoption("compile_all", False):  # other Tritons run without `conftest`
         cases += [own | {"operator": name, "value_dim": 512} for name in ("chunk_gla", "chunk_gsa")]
     report = compile_offline("sm_90", cases)
     assert {entry["kernel"] for entry in report} == {*own["only"]}
