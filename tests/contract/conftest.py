@@ -21,7 +21,8 @@ _SIZES = {
     "recurrent": {"key_dim": 32 if ON_GPU else 16, "value_dim": 16},
     "serving": {"key_dim": 32, "value_dim": 16},
 }
-_ON_HOPPER = "chunked", "kda", "diagonal"  # families. The delta rules' take heads of 128
+_DELTA_RULES = "chunked", "kda"  # families. Their Hopper kernels take heads of 128
+_ON_HOPPER = *_DELTA_RULES, "diagonal"
 _FUSED = {"fused": True, "state_v_first": True}
 # Options that take other paths: changes to the case, and then to the arguments.
 _VARIANTS = {
@@ -68,7 +69,7 @@ class Subject(NamedTuple):
 
     def case(self, lengths=(3, 5), **changes):
         heads = {"heads": 2} if self.name.endswith("gla") else {}
-        on_hopper = self.family in _ON_HOPPER[:2] and BACKEND.get() == "hopper"
+        on_hopper = self.family in _DELTA_RULES and BACKEND.get() == "hopper"
         sizes = ({} if on_hopper else _SIZES[self.family]) | heads | self.changes
         return RECORDS[self.name].case.but(lengths=tuple(lengths), **sizes | changes)
 

@@ -13,7 +13,7 @@ CHAIN_ROWS = 16  # of a state, in one CTA of `chain_maps`
 
 @dataclass(frozen=True)
 class Paces:
-    """Microseconds that a CTA takes for a chunk, on an H200. Only their ratios matter."""
+    """Microseconds that a CTA takes for a chunk, on an H200."""
 
     narrow: float
     wide: float

@@ -4,6 +4,9 @@ A gate's gradient sums the paths that cross its runs. The products are in fp16, 
 and the scores' gradient moved to the top of its range.
 """
 
+# mypy takes a tuple that grows in an unrolled loop to stay empty.
+# mypy: disable-error-code=misc
+
 from typing import NamedTuple
 
 from fastweight.engines.diagonal.kernels.channels import ChunkWork, find_work

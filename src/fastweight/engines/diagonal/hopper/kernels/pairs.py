@@ -3,6 +3,9 @@
 The products are in fp16, for its three more bits, with each token moved to the top of its range.
 """
 
+# mypy takes a tuple that grows in an unrolled loop to stay empty.
+# mypy: disable-error-code=misc
+
 from typing import NamedTuple
 
 from fastweight.tiles.decay import exp
