@@ -110,7 +110,6 @@ def test_segments(triton_backend, monkeypatch, model, segments, options):
 def test_the_fused_forward_pass(hopper_backend, monkeypatch, model, fields, gates):
     backend = "fastweight.engines.diagonal.hopper.backend"
     monkeypatch.setattr(f"{backend}.fills_whole_waves", lambda *_: True)
-    monkeypatch.setattr(f"{backend}.FUSED_DTYPES", (torch.bfloat16, gates))
     arguments = make(model, [131, 131], packed=False, **fields)
     gate_of(arguments)[:, 70] *= 1000
     arguments["w" if model == "rwkv6" else "g"] = gate_of(arguments).to(gates)

@@ -19,8 +19,6 @@ from fastweight.runtime.device import multiprocessors_of
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.strided import fits_tma
 
-FUSED_DTYPES = (torch.bfloat16,)  # `fused_decays` takes the others too, but has not on a GPU
-
 
 @dataclass(frozen=True)
 class Config(Layer):
@@ -71,8 +69,6 @@ class _Call(triton_backend.Call):
         """A packed batch's longest sequence would hold that kernel up."""
         p, programs = self.p, self.p.sequences * self.layer.query_heads
         if p.cu_seqlens is not None or (self.layer.key_dim, self.layer.value_dim) != (64, 64):
-            return False
-        if any(x.dtype not in FUSED_DTYPES for x in p[:4]):
             return False
         fuses = allowed and fills_whole_waves(programs, multiprocessors_of(p.v.device))
         arguments = self.whole_pass(out, final)
