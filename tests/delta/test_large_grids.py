@@ -55,6 +55,7 @@ LARGE_GRIDS = {
     "wide scan": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32)},
     "relayed": {"lengths": [700, 0, 37, 1, 1310, 500, 64] * 3, "heads": (16, 32), "states": False},
     "split scan": {"lengths": [8191], "heads": (2, 8)},
+    "split, 32 heads": {"lengths": [12000, 37], "heads": (32, 32), "fused": True},
     "fused": {"lengths": [700, 37, 1, 1310] * 2, "heads": (16, 32), "fused": True},
     "odd group": {"lengths": [1500, 37], "heads": (8, 24), "dtype": "fp16", "fused": True},
     "fp16": {"lengths": [1500, 37], "heads": (8, 24), "dtype": "fp16", "state_v_first": True},

@@ -247,7 +247,7 @@ _INSTRUCTIONS = {
 
 def _assembly(text, constraints, inputs, dtype, is_pure, pack):
     text = getattr(text, "value", text)
-    if not text:
+    if not text or "prefetch" in text:
         return inputs[0]
     (function,) = (function for name, function in _INSTRUCTIONS.items() if name in text)
     return _tensor(function(*np.broadcast_arrays(*map(_array, inputs))), dtype)

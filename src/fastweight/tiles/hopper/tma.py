@@ -1,4 +1,4 @@
-"""TMA descriptors that load and store tiles of 64 rows.
+"""TMA descriptors that load and store tiles.
 
 Outside their bounds, reads give zeros and writes are dropped.
 """
@@ -17,10 +17,10 @@ _WINDOW, _WRAP = gl.constexpr(2**30), gl.constexpr(2**34)  # their product is 0 
 
 
 @jit
-def describe_rows(origin, stride: gl.tensor, height: gl.tensor, WIDTH: gl.constexpr):
-    """A matrix of 128 columns, in tiles of `WIDTH`. An empty one must not be accessed."""
+def describe_rows(origin, height: gl.tensor, ROWS: gl.constexpr, WIDTH: gl.constexpr):
+    """A contiguous matrix of 128 columns. An empty one must not be accessed."""
     shape = [gl.maximum(height, 1), 128]
-    return tma.make_tensor_descriptor(origin, shape, [stride, 1], [64, WIDTH], TILE)
+    return tma.make_tensor_descriptor(origin, shape, [128, 1], [ROWS, WIDTH], TILE)
 
 
 class Chunks(NamedTuple):

@@ -24,3 +24,16 @@ def store_columns(vector, x: gl.tensor) -> None:
 def load_columns(vector) -> gl.tensor:
     x = vector.load(_COLUMNS).reshape(4, 4, 2, 2).permute(0, 2, 1, 3).reshape(64)
     return gl.convert_layout(x, gl.SliceLayout(0, SQUARE), assert_trivial=True)
+
+
+@jit
+def new_vectors(STAGES: gl.constexpr, ROWS: gl.constexpr):
+    """A ring with so many vectors in each stage."""
+    return gl.allocate_shared_memory(gl.float32, [STAGES * ROWS, 64], VECTOR)
+
+
+@jit
+def vector_of(ring, i: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr):
+    """One of iteration i's."""
+    stage = gl.cast(i, gl.uint32) % (ring.shape[0] // ROWS)
+    return ring.index(stage.to(gl.int32) * ROWS + ROW)

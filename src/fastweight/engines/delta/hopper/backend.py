@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastweight.engines.delta.call import Call, new_like
 from fastweight.engines.delta.config import fits_hopper
-from fastweight.engines.delta.hopper.config import CHAIN_ROWS, WIDE, choose_variants
+from fastweight.engines.delta.hopper.config import WIDE, choose_variants
 from fastweight.engines.delta.hopper.kernels.gradients import fused_gradients
 from fastweight.engines.delta.hopper.kernels.maps import chain_maps
 from fastweight.engines.delta.hopper.kernels.norms import NORM_TOKENS, norm_factors
@@ -93,7 +93,7 @@ class _Call(Call):
         launch(schedule_works, variants.scheduler, grid, listed, given, cleared)
         shared = own, self.given, listed, {"v": self.v, "initial": self.initial, "passed": passed}
         launch(kernel, variants.maps, (self.count_ctas(gang), directions), *shared, when=cuts > 0)
-        grid = bool(cuts) * heads * 128 // CHAIN_ROWS, directions
+        grid = bool(cuts) * heads * 128 // variants.chain.config.chain_rows, directions
         launch(chain_maps, variants.chain, grid, listed, limits=limits, passed=passed)
         for width, variant in variants.scans.items():
             grid = self.count_ctas(gang, WIDE // width), directions

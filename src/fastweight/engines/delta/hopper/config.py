@@ -8,7 +8,6 @@ from fastweight.engines.delta.config import Layer
 from fastweight.runtime.compile import Variant
 
 NARROW, WIDE = 1, 2  # the carriers of a scan's CTA
-CHAIN_ROWS = 16  # of a state, in one CTA of `chain_maps`
 
 
 @dataclass(frozen=True)
@@ -20,20 +19,21 @@ class Paces:
     maps: float
 
 
-FORWARD, BACKWARD = Paces(1.6, 2.5, 1.85), Paces(1.85, 2.9, 2.4)
+FORWARD, BACKWARD = Paces(1.65, 2.55, 1.7), Paces(2.0, 3.05, 2.35)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Layer):
     group: int  # value heads per key head
     backward: bool
-    paces: Paces
-    chain_rows: int = CHAIN_ROWS
+    paces: Paces | None = None  # for the scheduler
+    chain_rows: int = 16  # of a state, in one CTA of `chain_maps`
 
     maps: bool = False  # whether a scan yields a segment's map and nothing else
     stores_states: bool = False
     carriers: int = 2
     solvers: int = 1
+    crowded: bool = False  # two of each, which leaves them no registers to work ahead
     # Chunks in shared memory: of q, k and the weights; of the values; of the scores and inverses.
     stages: int = 4
     value_stages: int = 3
@@ -42,8 +42,7 @@ class Config(Layer):
 
 
 def _base_config(layer: Layer, backward: bool) -> Config:
-    group, paces = layer.value_heads // layer.key_heads, BACKWARD if backward else FORWARD
-    return Config(**vars(layer), group=group, backward=backward, paces=paces)
+    return Config(**vars(layer), group=layer.value_heads // layer.key_heads, backward=backward)
 
 
 def _scan_variant(base: Config, carriers: int, maps: bool = False) -> Variant:
@@ -58,10 +57,19 @@ def _scan_variant(base: Config, carriers: int, maps: bool = False) -> Variant:
         carriers=carriers,
         solvers=3 - carriers,
         stages=3 if stores_states and carriers == WIDE else 4,
-        solutions=3 if not base.backward and (maps or carriers == NARROW) else 2,
+        solutions=3 if not base.backward and carriers == NARROW else 2,
         role_registers=(helper, solver, *[one_warp] * 4),
     )
     return Variant(config, 4, 128)
+
+
+def _maps_variant(base: Config) -> Variant:
+    """One solver would hold up carriers that have no results. Those of gradients need more room."""
+    if base.backward:
+        return _scan_variant(base, WIDE, maps=True)
+    registers = 144, 80, 80, 24, 24, 24  # five warpgroups have 480
+    config = replace(base, maps=True, solvers=2, crowded=True, role_registers=registers)
+    return Variant(replace(config, stages=6, value_stages=4, solutions=4), 4, 96)
 
 
 class Variants(NamedTuple):
@@ -76,11 +84,12 @@ class Variants(NamedTuple):
 @functools.cache
 def choose_variants(layer: Layer, backward: bool) -> Variants:
     base, of_both_passes = _base_config(layer, backward), _base_config(layer, False)
+    rows = 16 if layer.value_heads <= 16 else 32  # so that all CTAs of the chain run at once
     return Variants(
-        scheduler=Variant(base, 4),
-        maps=_scan_variant(base, WIDE, maps=True),
-        chain=Variant(of_both_passes, 8),
+        scheduler=Variant(replace(base, paces=BACKWARD if backward else FORWARD), 4),
+        maps=_maps_variant(base),
+        chain=Variant(replace(of_both_passes, chain_rows=rows), rows // 4),
         scans={carriers: _scan_variant(base, carriers) for carriers in (WIDE, NARROW)},
-        gradients=Variant(base, 4, 168),
+        gradients=Variant(base, 4, 128),
         norms=Variant(of_both_passes, 4),
     )

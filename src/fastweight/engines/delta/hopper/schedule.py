@@ -10,7 +10,7 @@ from fastweight.engines.delta.hopper.config import BACKWARD, FORWARD, NARROW, WI
 from fastweight.engines.delta.hopper.kernels.rosters import MOST_CUTS
 
 _LEAST_GAIN = 24.0  # microseconds, which pay for the launches of the maps and their chain
-_SMALL = 1000  # chunks over all heads, which have 80 MiB of states and errors
+_SMALL = 4096  # chunks over all heads, which have 320 MiB of states and errors
 _MOST_IN_GANG = 4
 
 

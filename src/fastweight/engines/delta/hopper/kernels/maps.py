@@ -3,7 +3,7 @@
 Gradients have such maps in the other direction. After the relayed states, the buffer of passed
 states is `[cuts, directions, 2, heads of the slab, 128, 128]`, with a map's h and then its M. A
 sequence's first cut has its true state instead of h, and `chain_maps` puts that of each later cut
-there too.
+there too. M is in bf16, as a high and then a low part.
 """
 
 import triton
@@ -20,6 +20,13 @@ def passed_cells(passed, state: tl.tensor, rows: tl.tensor, columns: tl.tensor):
 
 
 @triton.jit
+def transition_cells(
+    passed, state: tl.tensor, rows: tl.tensor, columns: tl.tensor, PART: tl.constexpr
+):
+    return passed_cells(passed.to(tl.pointer_type(tl.bfloat16)), 2 * state + PART, rows, columns)
+
+
+@triton.jit
 def chain_maps(table, slab: Slab, limits: Limits, passed, C: tl.constexpr) -> None:
     """One CTA per head and some rows. It takes the cut sequences in turn."""
     BLOCKS: tl.constexpr = 128 // C.chain_rows
@@ -31,9 +38,13 @@ def chain_maps(table, slab: Slab, limits: Limits, passed, C: tl.constexpr) -> No
         links = tl.load(table + cut)
         first = small(limits.relays) + cut * step + 2 * tl.program_id(1) * heads + head
         state = tl.load(passed_cells(passed, first, rows, keys))
-        for link in tl.range(1, links + 1, num_stages=2):
-            own = passed_cells(passed, first + link * step, rows, keys)
-            transition = tl.load(passed_cells(passed, first + link * step + heads, keys, keys))
-            state = matmul(state, transition, tl.load(own))
-            tl.store(own, state)
+        for link in tl.range(1, links + 1, num_stages=3):
+            own = first + link * step
+            cells = passed_cells(passed, own, rows, keys)
+            high = tl.load(transition_cells(passed, own + heads, keys, keys, 0))
+            low = tl.load(transition_cells(passed, own + heads, keys, keys, 1))
+            rounded = state.to(tl.bfloat16)
+            moved = matmul(rounded, low, tl.load(cells))
+            state = matmul(rounded, high, matmul((state - rounded).to(tl.bfloat16), high, moved))
+            tl.store(cells, state)
         cut += links + 1

@@ -31,6 +31,7 @@ from fastweight.engines.delta.hopper.kernels.states import (
     describe_kept,
     first_state,
     keep_last_state,
+    prefetch_state,
     store_state,
 )
 from fastweight.tiles.gates import Gates
@@ -39,7 +40,7 @@ from fastweight.tiles.hopper.instructions import magnitude, pinned, times_now, w
 from fastweight.tiles.hopper.inverse import Scratch, invert_blocks, join_blocks, new_scratch
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_store
 from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
-from fastweight.tiles.hopper.vectors import VECTOR, load_columns, store_columns
+from fastweight.tiles.hopper.vectors import load_columns, new_vectors, store_columns, vector_of
 from fastweight.tiles.hopper.wgmma import SQUARE, WIDE, Shared, operand, shared_tiles, transposed
 from fastweight.tiles.inverse import fp16_scales
 from fastweight.tiles.sequences import Sequences
@@ -113,7 +114,7 @@ def _new_barriers(C: gl.constexpr) -> Barriers:
         keys_full=mbarriers.new_ring(C.stages, 2),
         solution_full=mbarriers.new_ring(C.solutions, 1),
         values_full=mbarriers.new_ring(C.value_stages, 1),
-        begun=mbarriers.new_ring(4, C.carriers),
+        begun=mbarriers.new_ring(8 if C.crowded else 4, C.carriers),
         stored=mbarriers.new_ring(4, 1),
     )
 
@@ -122,14 +123,13 @@ def _new_barriers(C: gl.constexpr) -> Barriers:
 def new_pipeline(
     dtype: gl.constexpr, roster: Roster, QUERIES: gl.constexpr, C: gl.constexpr
 ) -> Pipeline:
-    weights = gl.allocate_shared_memory(gl.float32, [C.stages * _WEIGHTS, 64], VECTOR)
+    weights = new_vectors(C.stages, _WEIGHTS)
     return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_barriers(C), roster)
 
 
 @jit
 def weight(weights, i: gl.tensor, ROW: gl.constexpr):
-    stage = gl.cast(i, gl.uint32) % (weights.shape[0] // _WEIGHTS)
-    return weights.index(stage.to(gl.int32) * _WEIGHTS + ROW)
+    return vector_of(weights, i, ROW, _WEIGHTS)
 
 
 @jit
@@ -200,24 +200,33 @@ def store(
     out: Strided,
     odd_out: Strided | None,
     kept: Kept | None,
+    given: Strided | None,
+    slots: Slots | None,
     sequences: Sequences,
     slab: Slab,
     REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A TMA warp. The results are the outputs, dv, or with `odd_out` the errors."""
+    """A TMA warp. The results are the outputs, dv, or with `odd_out` the errors.
+
+    As it keeps in step with the carriers, it also prefetches their next state.
+    """
     tiles, _, barriers, roster = pipeline
     if not C.maps:
         results = describe_chunks(out, 64)
         odd_results = results if odd_out is None else describe_chunks(odd_out, 64)
         if C.stores_states:
-            states = describe_kept(kept, slab)
+            states = describe_kept(kept, slab, 64, 128)
         mbarriers.wait(barriers.begun, gl.to_tensor(0))
         i = 0
         for index in range(roster.works):
             work = load_work(roster, index, sequences)
             for turn in range(count_chunks(work)):
                 chunk = chunk_at(turn, count_chunks(work), REVERSE)
+                if given is not None:  # any sooner, and a short work's would leave the cache again
+                    if (turn == count_chunks(work) - 1) & (index + 1 < roster.works):
+                        following = load_work(roster, index + 1, sequences)
+                        prefetch_state(given, slots, sequences, slab, following)
                 if C.stores_states:
                     EDGE: gl.constexpr = CLOSES if REVERSE else OPENS
                     row = kept_row(kept, sequences, slab, work, chunk, work.member, EDGE)
@@ -359,7 +368,7 @@ def solve(
         started = wgmma.start(
             mbarriers.stage_of(tiles.queries, i) if QUERIES else key, transposed(key)
         )
-        reach = pinned(_reach(factors))
+        reach = _reach(factors) if C.crowded else pinned(_reach(factors))
         if QUERIES:
             scores = pinned((wgmma.finish(started) * reach * query_factor).to(key.dtype))
             started = wgmma.start(key, transposed(key))
@@ -457,6 +466,40 @@ def carry_state(
 
 
 @jit
+def carry_map(
+    state: gl.tensor,
+    pipeline: Pipeline,
+    first: gl.tensor,
+    end: gl.tensor,
+    CARRIER: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """`carry_state` without results, in so few registers that a second solver fits."""
+    tiles, weights, barriers, _ = pipeline
+    dtype: gl.constexpr = tiles.keys.dtype
+    for i in range(first, end):
+        key = mbarriers.stage_of(tiles.keys, i)
+        mbarriers.wait(barriers.solution_full, i)
+        low, high = state.reshape(64, 2, 64).permute(0, 2, 1).split()
+        read = wgmma.start(operand(low, dtype, SQUARE), transposed(key.slice(0, 64, dim=1)))
+        mbarriers.arrive(barriers.begun, i)
+        mbarriers.wait(barriers.values_full, i)
+        read = wgmma.finish(read)
+        high = operand(high, dtype, SQUARE)
+        read = wgmma.finish(wgmma.start_add(high, transposed(key.slice(64, 64, dim=1)), read))
+        value = transposed(value_tile(tiles, i, CARRIER, C)).load(SQUARE)
+        residual, up = _in_fp16(widened(value) - read * by_column(weights, i, READ_KEY))
+
+        carry = first_weight(weights, i, CARRY)
+        errors = wgmma.start(residual, transposed(mbarriers.stage_of(tiles.inverses, i)))
+        state = times_now(state, carry)
+        errors = wgmma.finish(errors) * up
+        written = operand(errors * by_column(weights, i, WRITE), dtype, WIDE)
+        state = wgmma.finish(wgmma.start_add(written, key, state))
+    return state
+
+
+@jit
 def carry_gradient(
     d_state: gl.tensor,
     pipeline: Pipeline,
@@ -526,6 +569,8 @@ def _carry(
         state = first_state(given, source, table, passed, share, C)
         if REVERSE:
             state = carry_gradient(state, pipeline, first, end, CARRIER, C)
+        elif C.crowded:
+            state = carry_map(state, pipeline, first, end, CARRIER, C)
         elif checkpoints is None or C.maps:
             state = carry_state(state, pipeline, first, end, CARRIER, C)
         else:  # in two runs, so that the loop over chunks needs no registers for the store
@@ -598,18 +643,36 @@ def run_roles(
         scratch = new_scratch()
         second = new_scratch() if C.solvers == 2 else scratch
         fence_async_shared()
-        gl.warp_specialize(
-            [
-                (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
-                          checkpoints, _FIRST, REVERSE, C)),
-                (_carry_or_solve, (pipeline, second, scale, sequences, slab, table, passed, given,
-                                   wanted, slots, checkpoints, QUERIES, REVERSE, C)),
-                (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
-                (load, (pipeline, q, k, values, sequences, slab, QUERIES, REVERSE, C)),
-                (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
-                (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
-                (store, (pipeline, out, odd_out, kept, sequences, slab, REVERSE, C)),
-            ],
-            [4, 4, 1, 1, 1, 1],
-            C.role_registers,
-        )  # fmt: skip
+        if C.crowded:
+            gl.warp_specialize(
+                [
+                    (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
+                              checkpoints, _FIRST, REVERSE, C)),
+                    (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
+                              checkpoints, _SECOND, REVERSE, C)),
+                    (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
+                    (solve, (pipeline, second, scale, _SECOND, QUERIES, C)),
+                    (load, (pipeline, q, k, values, sequences, slab, QUERIES, REVERSE, C)),
+                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
+                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
+                ],
+                [4, 4, 4, 1, 1, 1],
+                C.role_registers,
+            )  # fmt: skip
+        else:
+            gl.warp_specialize(
+                [
+                    (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
+                              checkpoints, _FIRST, REVERSE, C)),
+                    (_carry_or_solve, (pipeline, second, scale, sequences, slab, table, passed,
+                                       given, wanted, slots, checkpoints, QUERIES, REVERSE, C)),
+                    (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
+                    (load, (pipeline, q, k, values, sequences, slab, QUERIES, REVERSE, C)),
+                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
+                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
+                    (store, (pipeline, out, odd_out, kept, given, slots, sequences, slab, REVERSE,
+                             C)),
+                ],
+                [4, 4, 1, 1, 1, 1],
+                C.role_registers,
+            )  # fmt: skip

@@ -43,8 +43,8 @@ _UNCUT = tl.constexpr(2**25)  # chunks
 _NEVER = tl.constexpr(1e30)
 
 # Microseconds on an H200. Those for a chunk are the config's `paces`.
-_CUTTING = tl.constexpr(10.0)  # to start the maps and their chain
-_CHAINED = tl.constexpr(2.5)  # one map
+_CUTTING = tl.constexpr(22.0)  # to start the maps and their chain
+_CHAINED = tl.constexpr(1.35)  # one map
 _BOTH_WAYS = tl.constexpr(1.8)  # the backward pass's two scans, as a multiple of the slower one
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.hopper.kernels.maps import passed_cells
+from fastweight.engines.delta.hopper.kernels.maps import passed_cells, transition_cells
 from fastweight.engines.delta.hopper.kernels.rosters import (
     MAPS,
     OF_CALLER,
@@ -19,7 +19,15 @@ from fastweight.tiles.hopper.instructions import pinned
 from fastweight.tiles.hopper.names import gl, jit, role_barrier
 from fastweight.tiles.hopper.tma import describe_rows
 from fastweight.tiles.hopper.wgmma import WIDE, column_index, row_index
+from fastweight.tiles.sequences import Sequences
+from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.strided import Strided, row_address, row_stride
+
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+_PREFETCH = gl.constexpr(
+    "{ .reg .pred p; .reg .b64 a; setp.ne.b32 p, $2, 0; and.b64 a, $1, -16;"
+    " @p cp.async.bulk.prefetch.L2.global [a], $2; }"
+)
 
 
 class Share(NamedTuple):
@@ -31,8 +39,8 @@ class Share(NamedTuple):
 
 
 @jit
-def describe_kept(kept: Kept, slab: Slab):
-    return describe_rows(kept.data, 128, small(kept.rows) * small(slab.heads) * 128, 128)
+def describe_kept(kept: Kept, slab: Slab, ROWS: gl.constexpr, WIDTH: gl.constexpr):
+    return describe_rows(kept.data, small(kept.rows) * small(slab.heads) * 128, ROWS, WIDTH)
 
 
 @jit
@@ -57,6 +65,21 @@ def store_state(
     states: Strided, row: gl.tensor, state: gl.tensor, share: Share, C: gl.constexpr
 ) -> None:
     gl.store(_in_states(states, row, share, C), state)
+
+
+@jit
+def prefetch_state(
+    given: Strided, slots: Slots | None, sequences: Sequences, slab: Slab, work: Work
+) -> None:
+    """One warp fetches the caller's into the L2 cache, if its rows lie together."""
+    row = work.sequence
+    if slots is not None:
+        row = find_rows(slots, sequences, row, work.span, 64).source
+    if (work.source == OF_CALLER) & (row >= 0) & (row_stride(given) == 128):
+        BYTES: gl.constexpr = 2048 * given.data.dtype.element_ty.primitive_bitwidth
+        first = row_address(given, row, 0, small(slab.first) + work.member)
+        size = gl.where(gl.arange(0, 32, _LANES) == 0, BYTES, 0)
+        gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [first, size], gl.int32, False, 1)
 
 
 @jit
@@ -108,7 +131,12 @@ def keep_last_state(
     C: gl.constexpr,
 ) -> None:
     work = share.work
-    if work.target >= 0:
+    if C.maps and (work.target >= 0) & (share.column >= 128) & (work.marks & RELAYS == 0):
+        rows, keys = (share.column & 64) + row_index(WIDE), column_index(128, WIDE)
+        high = state.to(gl.bfloat16)
+        gl.store(transition_cells(passed, work.target, rows, keys, 0), high)
+        gl.store(transition_cells(passed, work.target, rows, keys, 1), state - high)
+    elif work.target >= 0:
         gl.store(_passed(passed, work.target, share), state)
         if work.marks & RELAYS != 0:
             role_barrier()
