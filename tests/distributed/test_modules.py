@@ -96,13 +96,17 @@ def data_parallel(kind, size):
 
         fully_shard(layer, mesh=init_device_mesh(DEVICE.type, (size,)))
     model(x[dist.get_rank(), None] if kind else x)[0].square().mean().backward()
-    return [(p.grad.full_tensor() if kind == "FSDP2" else p.grad).cpu() for p in layer.parameters()]
+    return [(p.grad.to_local() if kind == "FSDP2" else p.grad).cpu() for p in layer.parameters()]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["DDP", "FSDP2"])
 def test_data_parallelism(ranks, kind):
-    for gradients in ranks.run(data_parallel, kind, ranks.size):
+    """FSDP2's shards are joined here, as `full_tensor` crashes on CUDA tensors with gloo."""
+    results = ranks.run(data_parallel, kind, ranks.size)
+    if kind == "FSDP2":
+        results = [[torch.cat(shards) for shards in zip(*results, strict=True)]]
+    for gradients in results:
         torch.testing.assert_close(gradients, data_parallel(None, ranks.size))
 
 
