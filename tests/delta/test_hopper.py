@@ -157,7 +157,7 @@ def test_slabs_halve_the_workspace_unless_they_idle_the_gpu():
         return size_slabs(Load(1, chunks, sequences, heads, True, 132, True), group, group == 2)
 
     assert slab(8, 512) == 16
-    assert slab(1, 512) == slab(1, 128, group=4) == 32
+    assert slab(1, 512) == slab(1, 8, group=4) == slab(1, 128, group=4) == 32
     assert slab(1, 512, heads=9, group=3) == 6
 
 

@@ -84,7 +84,7 @@ class Variants(NamedTuple):
 @functools.cache
 def choose_variants(layer: Layer, backward: bool) -> Variants:
     base, of_both_passes = _base_config(layer, backward), _base_config(layer, False)
-    rows = 16 if layer.value_heads <= 16 else 32  # so that all CTAs of the chain run at once
+    rows = 16 if layer.value_heads <= 16 else 32  # a CTA of the chain fills a multiprocessor
     return Variants(
         scheduler=Variant(replace(base, paces=BACKWARD if backward else FORWARD), 4),
         maps=_maps_variant(base),
