@@ -187,6 +187,16 @@ def _tma_store(descriptor, place, tile):
     threading.current_thread().stores.append(_Borrowed(tile))
 
 
+def _tma_add(descriptor, place, tile):
+    pointers, mask = descriptor.pointers_and_mask(place, tile)
+    before = widened(
+        interpreter_builder.create_masked_load(pointers, mask, None, None, None, False)
+    )
+    total = _tensor(before.data.astype(np.float32) + tile.cells, tile.dtype)
+    interpreter_builder.create_masked_store(pointers, total.handle, mask, None, None)
+    threading.current_thread().stores.append(_Borrowed(tile))
+
+
 def _store_wait(pending):
     stores = threading.current_thread().stores
     while len(stores) > pending:
@@ -247,7 +257,7 @@ _INSTRUCTIONS = {
 
 def _assembly(text, constraints, inputs, dtype, is_pure, pack):
     text = getattr(text, "value", text)
-    if not text or "prefetch" in text:
+    if not text or "cp.async.bulk" in text:
         return inputs[0]
     (function,) = (function for name, function in _INSTRUCTIONS.items() if name in text)
     return _tensor(function(*np.broadcast_arrays(*map(_array, inputs))), dtype)
@@ -294,6 +304,7 @@ sys.modules["fastweight.tiles.hopper.names"] = types.SimpleNamespace(
     tma=types.SimpleNamespace(make_tensor_descriptor=_Descriptor, store_wait=_store_wait),
     async_copy=types.SimpleNamespace(commit_group=_commit_group, wait_group=_wait_group),
     async_load=_async_load,
+    tma_add=_tma_add,
     tma_load=_tma_load,
     tma_store=_tma_store,
     warpgroup_mma=_warpgroup_mma,

@@ -12,7 +12,7 @@ from fastweight.compat._servers import (
     reading,
     step_pool,
 )
-from fastweight.engines.delta.operator import CHUNKED
+from fastweight.engines.delta.operator import by_chunks
 from fastweight.engines.delta.problem import Problem
 from fastweight.engines.step.operator import serve
 from fastweight.engines.step.prefill import keep_checkpoints
@@ -81,7 +81,7 @@ def chunk_gated_delta_rule(
         names = "checkpoint_state", "checkpoint_offsets"
         check_checkpoints(names, checkpoint_state, checkpoint_offsets, p)
     out = None if core_attn_out is None else _output_view(core_attn_out, p.v)
-    o, final_state = CHUNKED.forward(p, bool(output_final_state))
+    o, final_state = by_chunks(p, bool(output_final_state))
     if checkpoint_state is not None and checkpoint_offsets is not None:
         computed(keep_checkpoints, p, checkpoint_offsets, 1, checkpoint_state, like=nothing)
     if out is not None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastweight.engines.delta.operator import CHUNKED
+from fastweight.engines.delta.operator import by_chunks
 from fastweight.engines.kda.operator import KDA
 from fastweight.engines.step.operator import RECURRENT
 from fastweight.ops.delta_arguments import Options, Raw, applied_bound, checked_problem
@@ -70,7 +70,7 @@ def chunk_gated_delta_rule(
     )
     options = Options(scale, use_qk_l2norm_in_kernel, cu_seqlens, state_v_first, raw)
     p = checked_problem((q, k, v, g, beta), options, initial_state)
-    return CHUNKED.forward(p, bool(output_final_state))
+    return by_chunks(p, bool(output_final_state))
 
 
 @planned

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fastweight.engines.delta.operator import keeps_states
 from fastweight.engines.mixer.operator import MIXER
 from fastweight.engines.mixer.problem import Problem
 from fastweight.ops.delta_arguments import checked_bound
@@ -35,6 +36,7 @@ class Options(NamedTuple):
     lower_bound: float | None = None
     state_v_first: bool = False
     raw_gate: bool = True  # a host's layer may have activated it, and then has no `A_log`
+    is_differentiable: bool = True
 
 
 def state_pair(state: Any, name: str = "initial_state") -> MixerState:
@@ -96,6 +98,7 @@ def checked_mixer(
         check_tensor("initial_state[1]", state, f"N, Hv, {order}", sizes, device=device)
     check_scale(options.scale)
     check_norm_options(options.eps, options.activation)
+    learned = qkv, a, b, conv_weight, A_log, state
     return Problem(
         *(qkv, z, a, b, conv_weight, conv_bias, A_log, dt_bias, norm_weight),
         *(conv_state, state, cu_seqlens, ages),
@@ -108,6 +111,7 @@ def checked_mixer(
         state_v_first=bool(options.state_v_first),
         batch_invariant=wanted_invariance(qkv),
         lower_bound=checked_bound(options.lower_bound),
+        keeps_states=options.is_differentiable and keeps_states(learned, key_dim, z, a),
     )
 
 

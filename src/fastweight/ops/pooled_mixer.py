@@ -94,7 +94,8 @@ def serve_gated_delta_mixer(
     storage = Storage(*pool._tensors)
     key_dim = storage.states.shape[3] if key_dim is None else key_dim
     weights = conv_weight, conv_bias, A_log, dt_bias, norm_weight
-    options = Options(key_dim, eps, activation, allow_neg_eigval, scale, lower_bound)
+    given = key_dim, eps, activation, allow_neg_eigval, scale, lower_bound
+    options = Options(*given, is_differentiable=False)
     p = checked_mixer((qkv, z, a, b), weights, options, None, cu_seqlens)
     _check_layer(p, storage)
     if out is None:

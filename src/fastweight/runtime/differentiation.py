@@ -57,18 +57,20 @@ class Differentiable:
     prefix: str = ""  # of the jobs' names
     states: tuple[str, ...] = ("final_state",)  # the results after the output
     kept: tuple[str, ...] = ()  # and after those
+    empty_results: Any = None  # in place of the problem's
 
     def __post_init__(self) -> None:
         kinds, self._returned = self.problem.__annotations__.values(), 1 + len(self.states)
         self._tensors = sum(kind in (Tensor, Tensor | None) for kind in kinds)
         self.differentiable = len(self.gradient_fields._fields)
+        self.empty_results = self.empty_results or self.problem.empty_results
         op = functools.partial(Op, problem=self.problem, engine=self.engine)
         self.forward_op = op(
             self.name,
             others={"output_final_state": bool},
             job=f"{self.prefix}forward",
             flops=lambda p, _: p.flops,
-            outputs=self.problem.empty_results,
+            outputs=self.empty_results,
             returns=f"({', '.join(['Tensor'] * (self._returned + len(self.kept)))})",
         )
         cotangents = {"d_out": Tensor} | {f"d_{state}": Tensor | None for state in self.states}
@@ -99,7 +101,7 @@ class Differentiable:
         if isinstance(p[0], Buffer):
             inputs = [x for x in p[: self.differentiable] if x is not None]
             if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-                like = p.empty_results(want_final_state)
+                like = self.empty_results(p, want_final_state)
                 results = p[0].plan.compute(self._train, *p, *options, like=like)
             else:
                 results = self.forward_op(p, *options)
@@ -124,7 +126,7 @@ class Differentiable:
         p, want_final_state, forced = self.forward_op.split(inputs)
 
         def anticipate() -> None:
-            results = p.empty_results(want_final_state)
+            results = self.empty_results(p, want_final_state)
             kept = self.forward_op.packed(p[0], results[self._returned :])
             with contextlib.suppress(ValueError, RuntimeError):  # they are the backward pass's
                 self.backward_op.serve(p, *results[: self._returned], *kept, forced)

@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastweight.runtime.chunks import count_entries
+
+_MOST_KEPT = 132  # the multiprocessors of the largest Hopper GPU
+
 
 class Problem(NamedTuple):
     """Checked arguments. The first eight are differentiable, in the order of `Gradients`.
@@ -60,6 +64,15 @@ class Problem(NamedTuple):
         v, shape = self.v, self.state_shape
         final = v.new_empty(shape, dtype=self.state_dtype) if want_final_state else None
         return v.new_empty(v.shape), final
+
+    def empty_kept_states(self, fill: float | None = None) -> Tensor:
+        """The Hopper kernels', one for each CTA that takes gradients, whatever the batch's size."""
+        (_, tokens, heads, _), packed = self.v.shape, self.cu_seqlens is not None
+        chunks = count_entries(self.sequences, tokens, packed, 64)
+        shape = torch.sym_min((chunks + 1) * heads, _MOST_KEPT), 128, 128
+        if fill is None:
+            return self.v.new_empty(shape, dtype=torch.float32)
+        return self.v.new_full(shape, fill, dtype=torch.float32)
 
     def empty_gradients(self) -> "Gradients":
         return Gradients._make(None if x is None else x.new_empty(x.shape) for x in self[:8])

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from fastweight.engines.conv.operator import CONVOLUTION
+from fastweight.engines.delta.operator import TRAINING
 from fastweight.engines.mixer.problem import Gradients, Problem
 from fastweight.engines.norm.operator import GATED_NORM
-from fastweight.engines.step.operator import RECURRENT, chunked_form
+from fastweight.engines.step.operator import chunked_form, walk_or_chunk
 from fastweight.runtime.differentiation import Differentiable
 
 
@@ -23,10 +24,15 @@ def _forward(p: Any, want_final_state: bool, forced: str | None) -> tuple[Any, .
     requested = forced or settings.default_backend()
     has_no_kernels = p.qkv.device.type == "cpu" and requested in ("auto", "torch")
     is_slow_walk = has_no_kernels and p.z.shape[0] * p.z.shape[1] > rule.sequences
-    form = chunked_form(rule) if invariant or is_slow_walk else RECURRENT
-    o, recurrent_state = form.forward_op.serve(rule, want_final_state, forced)
+    by_chunks = (TRAINING if p.keeps_states else chunked_form(rule)).forward_op.serve
+    if invariant or is_slow_walk:
+        o, recurrent_state, *kept = by_chunks(rule, want_final_state, forced)
+    else:
+        o, recurrent_state, *kept = walk_or_chunk(rule, want_final_state, forced, by_chunks)
     (y,) = GATED_NORM.forward_op.serve(p.norm(o), False, forced)
-    return y, conv_state, recurrent_state, o
+    if not kept:
+        kept = [rule.empty_kept_states(0.0) if p.keeps_states else None]
+    return y, conv_state, recurrent_state, o, *kept
 
 
 def _backward(
@@ -35,12 +41,14 @@ def _backward(
     d_conv_state: Tensor | None,
     d_recurrent_state: Tensor | None,
     o: Tensor,
+    kept_states: Tensor,
     forced: str | None,
 ) -> Gradients:
     d_norm = GATED_NORM.backward_op.serve(p.norm(o), d_out, forced)
     convolved, _ = CONVOLUTION.forward_op.serve(p.convolution(), False, forced)
     rule = p.rule(convolved)
-    d_rule = chunked_form(rule).backward_op.serve(rule, d_norm.x, d_recurrent_state, forced)
+    form, kept = (TRAINING, [kept_states]) if p.keeps_states else (chunked_form(rule), [])
+    d_rule = form.backward_op.serve(rule, d_norm.x, d_recurrent_state, *kept, forced)
     runs = tuple(d.reshape((*d.shape[:2], d.shape[2] * d.shape[3])) for d in d_rule[:3])
     d_conv = CONVOLUTION.backward_op.serve(p.convolution(), runs, d_conv_state, forced)
     return Gradients(
@@ -75,5 +83,5 @@ MIXER = Differentiable(
     Gradients,
     _Composed(),
     states=("final_conv_state", "final_recurrent_state"),
-    kept=("o",),
+    kept=("o", "kept_states"),
 )

@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     state_v_first: bool
     batch_invariant: bool | None
     lower_bound: float | None
+    keeps_states: bool  # whether the rule keeps some for its gradients
 
     @property
     def flops(self) -> int:
@@ -71,10 +72,12 @@ class Problem(NamedTuple):
         return norm.Problem(o, self.z, self.norm_weight, self.cu_seqlens, *options)
 
     def empty_results(self, want_final_state: bool) -> tuple[Tensor | None, ...]:
-        """The output, both states, and the rule's output, which the backward pass needs."""
+        """The output, both states, and what the backward pass needs of the rule."""
         convolved, conv_state = self.convolution().empty_results(want_final_state)
-        o, recurrent_state = self.rule(convolved).empty_results(want_final_state)
-        return o.new_empty(o.shape), conv_state, recurrent_state, o
+        rule = self.rule(convolved)
+        o, recurrent_state = rule.empty_results(want_final_state)
+        kept = rule.empty_kept_states() if self.keeps_states else None
+        return o.new_empty(o.shape), conv_state, recurrent_state, o, kept
 
 
 class Gradients(NamedTuple):

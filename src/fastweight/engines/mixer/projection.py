@@ -20,7 +20,7 @@ def _is_plain(projection: Any) -> bool:
 
 
 def _pack(node: Any, kept: Tensor) -> tuple[Any, ...]:
-    p, (o,) = MIXER.saved(node)
+    p, (o, _) = MIXER.saved(node)
     return p.norm(o), node.forced, kept.shape
 
 

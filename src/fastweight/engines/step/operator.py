@@ -23,6 +23,7 @@ from fastweight.runtime.op import Op
 from fastweight.runtime.rows import first_rows
 
 _MOST_WALKED = 16  # tokens in an average sequence
+_MOST_STATELESS = 32  # packed sequences that count towards that average
 
 _ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"})
 _POOLS = _ENGINE._replace(
@@ -45,17 +46,20 @@ def chunked_form(p: Problem) -> Differentiable:
     return CHUNKED if p.g.ndim == 3 else kda.KDA
 
 
-def _forward(p: Any, want_final_state: bool, forced: str | None) -> Any:
+def walk_or_chunk(p: Any, want_final_state: bool, forced: str | None, by_chunks: Any = None) -> Any:
     """Long sequences go by chunks. A layer's first call compiles both ways."""
     plan, arguments = p.v.plan, (p, want_final_state, forced)
     walk = functools.partial(Op.serve, RECURRENT.forward_op)
-    by_chunks = chunked_form(p).forward_op.serve
+    by_chunks = by_chunks or chunked_form(p).forward_op.serve
     invariant = (
         plan.settings.default_invariance() if p.batch_invariant is None else p.batch_invariant
     )
     if invariant or p.beta.ndim == 4:  # chunks take no beta per channel
         return walk(*arguments)
-    is_long = p.v.shape[0] * p.v.shape[1] > _MOST_WALKED * p.sequences
+    # Without states this is no decoding, and many offsets are more likely padding.
+    is_padded = p.cu_seqlens is not None and p.initial_state is None
+    sequences = min(p.sequences, _MOST_STATELESS) if is_padded else p.sequences
+    is_long = p.v.shape[0] * p.v.shape[1] > _MOST_WALKED * sequences
     plan.record(walk if is_long else by_chunks, *arguments, when=False)
     return (by_chunks if is_long else walk)(*arguments)
 
@@ -71,7 +75,7 @@ _READ = _pool_op("read_pool", "out", "final", "snapshots")
 _WRITE = _pool_op("update_pool", "out", "final", "pool", "snapshots")
 _KEEP = _pool_op("keep_updates", "out", "pool", "snapshots", *OF_UPDATES)
 RECURRENT = Differentiable("recurrent_delta_rule", Problem, Gradients, _ENGINE)
-RECURRENT.forward_op.serve = _forward  # type: ignore[method-assign]
+RECURRENT.forward_op.serve = walk_or_chunk  # type: ignore[method-assign]
 RECURRENT.backward_op.serve = _backward  # type: ignore[method-assign]
 
 

@@ -15,7 +15,7 @@ from fastweight.tiles.hopper.bands import (
     block_indices,
     square_of,
 )
-from fastweight.tiles.hopper.instructions import fma_pairs, select_pairs
+from fastweight.tiles.hopper.instructions import fma_pairs, magnitude, select_pairs
 from fastweight.tiles.hopper.names import (
     fence_async_shared,
     gl,
@@ -25,6 +25,7 @@ from fastweight.tiles.hopper.names import (
     warpgroup_mma_wait,
 )
 from fastweight.tiles.hopper.wgmma import SQUARE, operand
+from fastweight.tiles.inverse import fp16_scales
 
 _BAND = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))  # [64, 16]
 _ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 1, 8], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
@@ -127,3 +128,10 @@ def join_blocks(system: gl.tensor, scratch: Scratch, result) -> None:
     first = select_pairs(warp == 0, own, bands_of(sums)[0].to(gl.float16))
     role_barrier()  # each warp's wgmmas read all rows
     result.store(square_of(first, second, third, fourth))
+
+
+@jit
+def in_fp16(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """`x` as an operand for the inverse, and the factors that restore the product's rows."""
+    down, up = fp16_scales(gl.sum(magnitude(x), 1))  # sums issue twice as fast as maxima
+    return operand(x * down[:, None], gl.float16, SQUARE), up[:, None]

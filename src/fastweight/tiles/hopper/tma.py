@@ -5,13 +5,14 @@ Outside their bounds, reads give zeros and writes are dropped.
 
 from typing import NamedTuple
 
-from fastweight.tiles.hopper.names import gl, jit, tma, tma_load, tma_store
+from fastweight.tiles.hopper.names import gl, jit, role_barrier, tma, tma_add, tma_load, tma_store
 from fastweight.tiles.hopper.wgmma import TILE
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Span
 from fastweight.tiles.strided import Strided
 
 _STACKED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 5))
+_SETTLE = gl.constexpr("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
 _UNBOUNDED = gl.constexpr(2**31 - 1)
 _WINDOW, _WRAP = gl.constexpr(2**30), gl.constexpr(2**34)  # their product is 0 in an address
 
@@ -30,8 +31,8 @@ class Chunks(NamedTuple):
 
 
 @jit
-def describe_chunks(x: Strided, WIDTH: gl.constexpr) -> Chunks:
-    """Every chunk of a `[B, T, heads, 128]` tensor, whatever its length.
+def describe_chunks(x: Strided, WIDTH: gl.constexpr, COLUMNS: gl.constexpr = 128) -> Chunks:
+    """Every chunk of a `[B, T, heads, COLUMNS]` tensor, whatever its length.
 
     Tokens are two axes of the same stride. The first picks a long window that ends where the chunk
     does, and a tile runs out of the second's bounds just there. The outermost axis wraps the
@@ -39,7 +40,7 @@ def describe_chunks(x: Strided, WIDTH: gl.constexpr) -> Chunks:
     outside the bounds touches the origin.
     """
     row = reveal(x.row) * x.unit
-    shape = [_UNBOUNDED, _UNBOUNDED, _UNBOUNDED, _WINDOW, 128]
+    shape = [_UNBOUNDED, _UNBOUNDED, _UNBOUNDED, _WINDOW, COLUMNS]
     descriptor = tma.make_tensor_descriptor(
         x.data, shape, [-row + _WRAP, x.unit, row, row, 1], [1, 1, 1, 64, WIDTH], _STACKED
     )
@@ -67,3 +68,15 @@ def load_chunk(
 @jit
 def store_chunk(chunks: Chunks, span: Span, head: gl.tensor, column: gl.tensor, tile) -> None:
     tma_store(chunks.descriptor, _coordinates(chunks, span, head, column), _stacked(tile))
+
+
+@jit
+def add_chunk(chunks: Chunks, span: Span, head: gl.tensor, tile) -> None:
+    tma_add(chunks.descriptor, _coordinates(chunks, span, head, 0), _stacked(tile))
+
+
+@jit
+def settle_stores() -> None:
+    """Order a role's stores, and those to come, with its ordinary accesses to global memory."""
+    gl.inline_asm_elementwise(_SETTLE, "=r,0", [gl.to_tensor(0)], gl.int32, False, 1)
+    role_barrier()

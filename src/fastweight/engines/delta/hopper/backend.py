@@ -15,15 +15,15 @@ from fastweight.engines.delta.hopper.kernels.rosters import (
     FIRST_WORK,
     MOST_CTAS,
     WORK_FIELDS,
-    Kept,
-    Slab,
+    Leaving,
 )
 from fastweight.engines.delta.hopper.kernels.scans import fused_backward, fused_forward
 from fastweight.engines.delta.hopper.kernels.scheduler import Limits, schedule_works
-from fastweight.engines.delta.hopper.schedule import Load, schedule_scans, size_gang, size_slabs
+from fastweight.engines.delta.hopper.schedule import Load, schedule_scans
 from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.backends import Declined
+from fastweight.runtime.buffer import computed
 from fastweight.runtime.device import multiprocessors_of
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.integers import hide
@@ -33,18 +33,10 @@ from fastweight.tiles.strided import STATE_ROWS, strided
 class _Call(Call):
     def __init__(self, plan: Plan, p: Problem, d_out: Tensor | None = None) -> None:
         super().__init__(plan, p, d_out)
-        layer, backward = self.layer, d_out is not None
-        if not fits_hopper(layer):
+        if not fits_hopper(self.layer):
             raise Declined
         self.cut_into_chunks(64)
-        self.variants, self.directions = choose_variants(layer, backward), 1 + backward
-        self.group = layer.value_heads // layer.key_heads
         self.processors = min(multiprocessors_of(p.v.device), MOST_CTAS.value)
-        sizes = p.v.shape[0], -(-self.tokens // 64), self.number, layer.value_heads
-        load = Load(*sizes, backward, self.processors, not p.batch_invariant)
-        self.errors_in_place = self.group == 2  # those of a key head's value heads, in dq and dk
-        self.slab_heads = size_slabs(load, self.group, self.errors_in_place)
-        self.schedule = schedule_scans(load._replace(heads=self.slab_heads))
         self.given = {"q": self.q, "k": self.k, "gates": self.gates, "sequences": self.sequences}
         self.given |= {"norms": self._find_norms() if p.normalize else None, "scale": p.query_scale}
 
@@ -53,93 +45,119 @@ class _Call(Call):
         norms = self.p.k.new_empty((rows, self.tokens, 2), dtype=torch.float32)
         grid = rows * -(-self.tokens // NORM_TOKENS.value), 1
         given = {"q": self.q, "k": self.k, "sequences": self.sequences}
-        self.plan.launch(norm_factors, self.variants.norms, grid, **given, norms=norms)
+        variant = choose_variants(self.layer, False, False).norms
+        self.plan.launch(norm_factors, variant, grid, **given, norms=norms)
         return norms
 
-    def new_kept(self, has_edges: bool) -> Kept:
+    def new_leaving(self, has_edges: bool) -> Leaving:
         edges = self.p.v.shape[0] * self.tokens // 64 + 1
         rows = edges + has_edges * self.number
-        return Kept(self.p.v.new_empty((rows, self.slab_heads, 128, 128)), hide(edges), hide(rows))
+        data = self.p.v.new_empty((rows, self.layer.value_heads, 128, 128))
+        return Leaving(data, hide(edges), hide(rows))
 
     def count_ctas(self, gang: int, each: int = 1) -> int:
         """Whole gangs that fill the GPU, with so many CTAs for each head."""
         return max(self.processors // (gang * each), 1) * gang * each if self.number else 0
 
     def scan(
-        self, kernel: Any, first: int, heads: int, cleared: Any, keeps_empty: bool, **own: Any
-    ) -> dict[str, Any]:
-        """A slab's launches. It returns the arguments by which a later one finds its roster."""
-        launch, variants, directions = self.plan.launch, self.variants, self.directions
-        widths, cuts, least_parts = self.schedule
-        gang, key_gang = size_gang(heads, self.group), size_gang(heads // self.group)
-        jobs, pages = self.number + 2 * cuts, 3 * directions - 1
-        gangs = max(self.processors // min(gang, key_gang), 1)
-        works = jobs * max(heads // gang, heads // self.group // key_gang) + gangs
-        relays = directions * min(max(self.processors, gang), jobs * heads)
+        self, kernel: Any, cleared: Any, keeps_empty: bool, kept: Tensor | None, **own: Any
+    ) -> Tensor:
+        """A pass's launches. It returns the table of rosters."""
+        launch, backward, heads = self.plan.launch, kernel is fused_backward, self.layer.value_heads
+        variants = choose_variants(self.layer, backward, kept is not None and not backward)
+        sizes = self.p.v.shape[0], -(-self.tokens // 64), self.number, heads
+        load = Load(*sizes, backward, self.processors, not self.p.batch_invariant)
+        widths, cuts, least_parts = schedule_scans(load)
+        gang, jobs, pages = variants.scheduler.config.gang, self.number + 2 * cuts, 2 + backward
+        ctas = self.count_ctas(gang)
+        relays, works = min(ctas, jobs * heads), (jobs * heads + ctas) // gang
+        numbers = self.processors, sum(widths), least_parts, cuts, relays
+        numbers += 0 if kept is None else kept.shape[0], works
         has_states = keeps_empty or self.initial is not None
-        numbers = self.processors, sum(widths), least_parts, cuts, relays, works, has_states
-        limits = Limits._make(map(hide, (*numbers, keeps_empty)))
+        limits = Limits._make(map(hide, (*numbers, has_states, keeps_empty)))
         size, new = FIRST_WORK.value + pages * works * WORK_FIELDS.value, self.p.v.new_empty
-        listed = {
-            "slab": Slab._make(map(hide, (first, heads, gang, key_gang))),
-            "table": new((size,), dtype=torch.int32),
-        }
-        passed = new(
-            (max(relays + 2 * cuts * directions * heads, 1), 128, 128), dtype=torch.float32
-        )
+        table = new((size,), dtype=torch.int32)
+        passed = new((max(relays + 2 * cuts * heads, 1), 128, 128), dtype=torch.float32)
 
-        grid = pages * gangs * bool(self.number), 1
-        given = {"sequences": self.sequences, "limits": limits}
-        launch(schedule_works, variants.scheduler, grid, listed, given, cleared)
-        shared = own, self.given, listed, {"v": self.v, "initial": self.initial, "passed": passed}
-        launch(kernel, variants.maps, (self.count_ctas(gang), directions), *shared, when=cuts > 0)
-        grid = bool(cuts) * heads * 128 // variants.chain.config.chain_rows, directions
-        launch(chain_maps, variants.chain, grid, listed, limits=limits, passed=passed)
+        listed, grid = {"table": table, "limits": limits}, (pages * ctas // gang, 1)
+        known = {"sequences": self.sequences, "kept": kept}
+        launch(schedule_works, variants.scheduler, grid, listed, known, cleared)
+        shared = self.given | own | {"table": table, "passed": passed}
+        shared |= {} if backward else {"v": self.v, "initial": self.initial}
+        launch(kernel, variants.maps, (ctas, 1), shared, when=cuts > 0)
+        grid = bool(cuts) * heads * 128 // variants.chain.config.chain_rows, 1
+        launch(chain_maps, variants.chain, grid, listed, passed=passed)
+        keeping = {} if backward else {"kept": kept}
         for width, variant in variants.scans.items():
-            grid = self.count_ctas(gang, WIDE // width), directions
-            launch(kernel, variant, grid, *shared, when=width in widths)
-        return listed
+            grid = self.count_ctas(gang, WIDE // width), 1
+            launch(kernel, variant, grid, shared, keeping, when=width in widths)
+        return table
+
+    def forward(self, want_final_state: bool, kept: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        out, final = self.p.empty_results(want_final_state)
+        results = {"out": strided(out), "final": strided(final, STATE_ROWS)}
+        self.scan(fused_forward, {"out": results["out"]}, want_final_state, kept, **results)
+        return out, final
+
+    def backward(self, d_final_state: Tensor | None, kept: Tensor) -> Gradients:
+        p, variant = self.p, choose_variants(self.layer, True, False).gradients
+        c, (rows, tokens, heads, _) = variant.config, p.v.shape
+        dq, dk = (strided(p.q.new_empty((rows, tokens, heads // c.summed, 128))) for _ in range(2))
+        results = {"dq": dq, "dk": dk, "dv": new_like(p.v)} | self.new_gate_gradients()
+        d_initial, inverses = new_like(p.initial_state, STATE_ROWS), (rows, heads, tokens, 64)
+        shared = {
+            "d_out": self.d_out,
+            "dv": results["dv"],
+            "leaving": self.new_leaving(d_final_state is not None),
+            "inverses": strided(p.v.new_empty(inverses, dtype=torch.float16), STATE_ROWS),
+        }
+        ends = {"d_final": strided(d_final_state, STATE_ROWS), "d_initial": d_initial}
+        cleared = {name: x for name, x in results.items() if name != "d_parameters"}
+        table = self.scan(fused_backward, cleared, d_initial is not None, kept, **shared, **ends)
+        own = {"v": self.v, "initial": self.initial, "kept": kept, "table": table}
+        grid = self.count_ctas(c.gang), 1
+        self.plan.launch(fused_gradients, variant, grid, self.given, shared, own, results)
+        gradients = self.gradients(results, d_initial)
+        if c.summed == c.group:
+            return gradients
+        sums = (computed(_sum_group, x, d.data) for x, d in ((p.q, dq), (p.k, dk)))
+        return Gradients(*sums, *gradients[2:])
+
+
+def _sum_group(x: Tensor, shares: Tensor) -> Tensor:
+    return shares.unflatten(2, (x.shape[2], -1)).sum(3)
 
 
 def forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the final state if it is wanted."""
-    out, final = p.empty_results(want_final_state)
-    results = {"out": strided(out), "final": strided(final, STATE_ROWS)}
-    cleared = {"out": results["out"]}
-    _Call(plan, p).scan(fused_forward, 0, p.v.shape[2], cleared, want_final_state, **results)
-    return out, final
+    return _Call(plan, p).forward(want_final_state, None)
+
+
+def training_forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Tensor | None, ...]:
+    """Those, and the kept states."""
+    kept = p.empty_kept_states()
+    return *_Call(plan, p).forward(want_final_state, kept), kept
 
 
 def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
     call = _Call(plan, p._replace(initial_state=r.pool))
     results = call.into_pool(r)
-    call.scan(fused_forward, 0, p.v.shape[2], {"out": results["out"]}, False, **results)
+    call.scan(fused_forward, {"out": results["out"]}, False, None, **results)
     return (results["out"].data,)
 
 
-def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+def training_backward(
+    plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None, kept: Tensor
+) -> Gradients:
     """All gradients."""
-    call, (rows, tokens, heads, _) = _Call(plan, p, d_out), p.v.shape
-    size, (dq, dk, dv) = call.slab_heads, map(new_like, (p.q, p.k, p.v))
-    results = {"dq": dq, "dk": dk, "dv": dv} | call.new_gate_gradients()
-    cleared = {name: x for name, x in results.items() if name != "d_parameters"}
-    ends = {"d_final": strided(d_final_state, STATE_ROWS)}
-    ends["d_initial"] = d_initial = new_like(p.initial_state, STATE_ROWS)
-    shared = {"d_out": call.d_out, "dv": dv, "states": call.new_kept(d_initial is not None)}
-    shared["d_states"] = call.new_kept(d_final_state is not None)
-    errors = [strided(p.v.new_empty((rows, tokens, -(-size // 2), 128))) for _ in range(2)]
-    for first in range(0, heads, size):
-        count = min(size, heads - first)
-        if call.errors_in_place:
-            errors = [x._replace(data=x.data[:, :, first // 2 :]) for x in (dq, dk)]
-        shared["even_errors"], shared["odd_errors"] = errors
-        keeps_empty = d_initial is not None
-        listed = call.scan(fused_backward, first, count, cleared, keeps_empty, **shared, **ends)
-        grid = call.count_ctas(size_gang(count // call.group)), 1
-        plan.launch(
-            fused_gradients, call.variants.gradients, grid, call.given, listed, shared, results
-        )
-    return call.gradients(results, d_initial)
+    return _Call(plan, p, d_out).backward(d_final_state, kept.contiguous())
+
+
+def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
+    """With nothing kept, the forward pass runs again."""
+    call, kept = _Call(plan, p, d_out), p.empty_kept_states()
+    call.forward(False, kept)
+    return call.backward(d_final_state, kept)
 
 
 def states_at(*_: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """What the Hopper kernels are specialised on: a pure function of the layer."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from fastweight.engines.delta.config import Layer
 from fastweight.runtime.compile import Variant
 
 NARROW, WIDE = 1, 2  # the carriers of a scan's CTA
+_MOST_IN_GANG = 4
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,17 @@ FORWARD, BACKWARD = Paces(1.65, 2.55, 1.7), Paces(2.0, 3.05, 2.35)
 @dataclass(frozen=True, kw_only=True)
 class Config(Layer):
     group: int  # value heads per key head
-    backward: bool
+    gang: int  # CTAs that take neighbouring heads through the same tokens
+    summed: int  # those of them that add up their dq and dk
+    backward: bool = False
+    keeps: bool = False  # whether a forward pass keeps states for the gradients
     paces: Paces | None = None  # for the scheduler
     chain_rows: int = 16  # of a state, in one CTA of `chain_maps`
 
     maps: bool = False  # whether a scan yields a segment's map and nothing else
-    stores_states: bool = False
+    reads_queries: bool = True
     carriers: int = 2
     solvers: int = 1
-    crowded: bool = False  # two of each, which leaves them no registers to work ahead
     # Chunks in shared memory: of q, k and the weights; of the values; of the scores and inverses.
     stages: int = 4
     value_stages: int = 3
@@ -41,22 +45,24 @@ class Config(Layer):
     role_registers: tuple[int, ...] = ()  # all but the first carrier's, which gets what is left
 
 
-def _base_config(layer: Layer, backward: bool) -> Config:
-    return Config(**vars(layer), group=layer.value_heads // layer.key_heads, backward=backward)
+def _base_config(layer: Layer) -> Config:
+    """A gang's CTAs read neighbouring memory at once, and if they can, the same q and k."""
+    heads, group = layer.value_heads, layer.value_heads // layer.key_heads
+    sizes = (n for n in range(1, _MOST_IN_GANG + 1) if heads % n == 0)
+    gang = max(n for n in sizes if n % group == 0 or group % n == 0)
+    return Config(**vars(layer), group=group, gang=gang, summed=math.gcd(gang, group))
 
 
 def _scan_variant(base: Config, carriers: int, maps: bool = False) -> Variant:
     """Rings are as long as shared memory allows."""
     # One thread of each of the four warpgroups: together they have 512 registers.
     helper, solver, one_warp = (192, 104, 24) if carriers == WIDE else (128, 128, 40)
-    stores_states = base.backward and not maps
     config = replace(
         base,
         maps=maps,
-        stores_states=stores_states,
         carriers=carriers,
         solvers=3 - carriers,
-        stages=3 if stores_states and carriers == WIDE else 4,
+        stages=3 if base.backward and not maps and carriers == WIDE else 4,
         solutions=3 if not base.backward and carriers == NARROW else 2,
         role_registers=(helper, solver, *[one_warp] * 4),
     )
@@ -68,7 +74,7 @@ def _maps_variant(base: Config) -> Variant:
     if base.backward:
         return _scan_variant(base, WIDE, maps=True)
     registers = 144, 80, 80, 24, 24, 24  # five warpgroups have 480
-    config = replace(base, maps=True, solvers=2, crowded=True, role_registers=registers)
+    config = replace(base, maps=True, reads_queries=False, solvers=2, role_registers=registers)
     return Variant(replace(config, stages=6, value_stages=4, solutions=4), 4, 96)
 
 
@@ -82,14 +88,16 @@ class Variants(NamedTuple):
 
 
 @functools.cache
-def choose_variants(layer: Layer, backward: bool) -> Variants:
-    base, of_both_passes = _base_config(layer, backward), _base_config(layer, False)
+def choose_variants(layer: Layer, backward: bool, keeps: bool) -> Variants:
+    shared = _base_config(layer)
+    of_maps = replace(shared, backward=backward)
+    base = replace(of_maps, keeps=keeps)
     rows = 16 if layer.value_heads <= 16 else 32  # a CTA of the chain fills a multiprocessor
     return Variants(
         scheduler=Variant(replace(base, paces=BACKWARD if backward else FORWARD), 4),
-        maps=_maps_variant(base),
-        chain=Variant(replace(of_both_passes, chain_rows=rows), rows // 4),
-        scans={carriers: _scan_variant(base, carriers) for carriers in (WIDE, NARROW)},
-        gradients=Variant(base, 4, 128),
-        norms=Variant(of_both_passes, 4),
+        maps=_maps_variant(of_maps),
+        chain=Variant(replace(shared, chain_rows=rows), rows // 4),
+        scans={carriers: _scan_variant(of_maps, carriers) for carriers in (WIDE, NARROW)},
+        gradients=Variant(replace(base, role_registers=(168, 168, 40, 40, 40, 40)), 4, 128),
+        norms=Variant(shared, 4),
     )

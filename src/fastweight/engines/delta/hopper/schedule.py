@@ -10,8 +10,6 @@ from fastweight.engines.delta.hopper.config import BACKWARD, FORWARD, NARROW, WI
 from fastweight.engines.delta.hopper.kernels.rosters import MOST_CUTS
 
 _LEAST_GAIN = 24.0  # microseconds, which pay for the launches of the maps and their chain
-_SMALL = 4096  # chunks over all heads, which have 320 MiB of states and errors
-_MOST_IN_GANG = 4
 
 
 class Schedule(NamedTuple):
@@ -21,8 +19,6 @@ class Schedule(NamedTuple):
 
 
 class Load(NamedTuple):
-    """One slab of a batch."""
-
     rows: int
     chunks: int  # of a row
     sequences: int
@@ -34,26 +30,7 @@ class Load(NamedTuple):
     @property
     def share(self) -> float:
         """Of the GPU, that one sequence takes with wide CTAs."""
-        return self.heads * (1 + self.backward) / self.multiprocessors
-
-
-def size_gang(heads: int, group: int = 1) -> int:
-    """Its CTAs read neighbouring memory at the same time, and if they can, the same q and k."""
-    sizes = (n for n in range(1, _MOST_IN_GANG + 1) if heads % n == 0)
-    return max(n for n in sizes if n % group == 0 or group % n == 0)
-
-
-def size_slabs(load: Load, group: int, errors_in_place: bool) -> int:
-    """The value heads of a slab. A backward pass takes them in two, which halves its workspace.
-
-    It does without that if the workspace is small, or if it holds no errors and two slabs would
-    leave the GPU idle.
-    """
-    if not load.backward or load.rows * load.chunks * load.heads <= _SMALL:
-        return load.heads
-    if errors_in_place and load.sequences * load.share < 1.6 and load.sequences * load.heads >= 16:
-        return load.heads
-    return -(-load.heads // group // 2) * group
+        return self.heads / self.multiprocessors
 
 
 def schedule_scans(load: Load) -> Schedule:

@@ -68,10 +68,11 @@ def clear_spare_gradients(
     dg: Scalars,
     d_beta: Scalars,
     sequences: Sequences,
+    KEY_HEADS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    clear_spare_tokens(dq, sequences, C.key_heads, C.key_dim)
-    clear_spare_tokens(dk, sequences, C.key_heads, C.key_dim)
+    clear_spare_tokens(dq, sequences, KEY_HEADS, C.key_dim)
+    clear_spare_tokens(dk, sequences, KEY_HEADS, C.key_dim)
     clear_spare_tokens(dv, sequences, C.value_heads, C.value_dim)
     clear_spare_scalars(dg, sequences, C.value_heads)
     clear_spare_scalars(d_beta, sequences, C.value_heads)
@@ -130,7 +131,7 @@ def gate_gradients(
     """One program per entry and block of value heads, whose gates share a sector of memory."""
     BLOCKS: tl.constexpr = C.value_heads // C.heads
     span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
-    clear_spare_gradients(dq, dk, dv, dg, d_beta, sequences, C)
+    clear_spare_gradients(dq, dk, dv, dg, d_beta, sequences, C.key_heads, C)
     if span.length == 0:
         return
     token = tl.arange(0, C.chunk)

@@ -1,7 +1,7 @@
 """The kernel that chains the maps of a cut sequence. They are those of `kernels.segments`.
 
 Gradients have such maps in the other direction. After the relayed states, the buffer of passed
-states is `[cuts, directions, 2, heads of the slab, 128, 128]`, with a map's h and then its M. A
+states is `[cuts, 2, value heads, 128, 128]`, with a map's h and then its M. A
 sequence's first cut has its true state instead of h, and `chain_maps` puts that of each later cut
 there too. M is in bf16, as a high and then a low part.
 """
@@ -9,7 +9,7 @@ there too. M is in bf16, as a high and then a low part.
 import triton
 import triton.language as tl
 
-from fastweight.engines.delta.hopper.kernels.rosters import MAPS, Slab, header_at, small
+from fastweight.engines.delta.hopper.kernels.rosters import MAPS, header_at, small
 from fastweight.engines.delta.hopper.kernels.scheduler import Limits
 from fastweight.tiles.matmul import matmul
 
@@ -27,16 +27,16 @@ def transition_cells(
 
 
 @triton.jit
-def chain_maps(table, slab: Slab, limits: Limits, passed, C: tl.constexpr) -> None:
+def chain_maps(table, limits: Limits, passed, C: tl.constexpr) -> None:
     """One CTA per head and some rows. It takes the cut sequences in turn."""
     BLOCKS: tl.constexpr = 128 // C.chain_rows
-    heads, head = small(slab.heads), tl.program_id(0) // BLOCKS
+    heads, head = C.value_heads, tl.program_id(0) // BLOCKS
     rows = tl.program_id(0) % BLOCKS * C.chain_rows + tl.arange(0, C.chain_rows)
-    keys, step = tl.arange(0, 128), 2 * tl.num_programs(1) * heads
-    cut, cuts = 0, tl.load(header_at(table, MAPS, 0, 0) + 3)
+    keys, step = tl.arange(0, 128), 2 * heads
+    cut, cuts = 0, tl.load(header_at(table, MAPS, 0) + 3)
     while cut < cuts:
         links = tl.load(table + cut)
-        first = small(limits.relays) + cut * step + 2 * tl.program_id(1) * heads + head
+        first = small(limits.relays) + cut * step + head
         state = tl.load(passed_cells(passed, first, rows, keys))
         for link in tl.range(1, links + 1, num_stages=3):
             own = first + link * step

@@ -12,37 +12,41 @@ from typing import NamedTuple
 
 from fastweight.engines.delta.hopper.kernels.factors import PAIRS, load_factors
 from fastweight.engines.delta.hopper.kernels.rosters import (
-    CLOSES,
     MAPS,
-    OPENS,
+    NEVER,
     SCANS,
-    Kept,
+    Leaving,
     Roster,
-    Slab,
     chunk_of,
     count_chunks,
-    kept_row,
+    leaving_row,
     load_work,
     open_roster,
-    small,
 )
 from fastweight.engines.delta.hopper.kernels.states import (
     Share,
-    describe_kept,
+    describe_leaving,
     first_state,
-    keep_last_state,
+    leave_last_state,
+    pass_state,
     prefetch_state,
     store_state,
 )
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import bands, mbarriers, wgmma
-from fastweight.tiles.hopper.instructions import magnitude, pinned, times_now, widened
-from fastweight.tiles.hopper.inverse import Scratch, invert_blocks, join_blocks, new_scratch
+from fastweight.tiles.hopper.instructions import pinned, times_now, widened
+from fastweight.tiles.hopper.inverse import (
+    Scratch,
+    in_fp16,
+    invert_blocks,
+    join_blocks,
+    new_scratch,
+)
+from fastweight.tiles.hopper.mbarriers import FIRST, SECOND
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_store
 from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
 from fastweight.tiles.hopper.vectors import load_columns, new_vectors, store_columns, vector_of
 from fastweight.tiles.hopper.wgmma import SQUARE, WIDE, Shared, operand, shared_tiles, transposed
-from fastweight.tiles.inverse import fp16_scales
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.strided import Strided
@@ -94,14 +98,14 @@ class Pipeline(NamedTuple):
 
 
 @jit
-def _new_tiles(dtype: gl.constexpr, QUERIES: gl.constexpr, C: gl.constexpr) -> Tiles:
+def _new_tiles(dtype: gl.constexpr, C: gl.constexpr) -> Tiles:
     """The keys stand in for rings that are never used."""
     keys = shared_tiles(dtype, C.stages, 64, 128)
     queries, scores, states = keys, keys, keys
-    if QUERIES:
+    if C.reads_queries:
         queries = shared_tiles(dtype, C.stages, 64, 128)
         scores = shared_tiles(dtype, C.solutions, 64, 64)
-    if C.stores_states:
+    if C.backward and not C.maps:
         states = shared_tiles(dtype, C.carriers, 64, 128)
     value_tiles = shared_tiles(dtype, C.value_stages * C.carriers, 64, 64)
     inverses = shared_tiles(gl.float16, C.solutions, 64, 64)
@@ -114,17 +118,15 @@ def _new_barriers(C: gl.constexpr) -> Barriers:
         keys_full=mbarriers.new_ring(C.stages, 2),
         solution_full=mbarriers.new_ring(C.solutions, 1),
         values_full=mbarriers.new_ring(C.value_stages, 1),
-        begun=mbarriers.new_ring(8 if C.crowded else 4, C.carriers),
+        begun=mbarriers.new_ring(8 if C.carriers == C.solvers else 4, C.carriers),
         stored=mbarriers.new_ring(4, 1),
     )
 
 
 @jit
-def new_pipeline(
-    dtype: gl.constexpr, roster: Roster, QUERIES: gl.constexpr, C: gl.constexpr
-) -> Pipeline:
+def new_pipeline(dtype: gl.constexpr, roster: Roster, C: gl.constexpr) -> Pipeline:
     weights = new_vectors(C.stages, _WEIGHTS)
-    return Pipeline(_new_tiles(dtype, QUERIES, C), weights, _new_barriers(C), roster)
+    return Pipeline(_new_tiles(dtype, C), weights, _new_barriers(C), roster)
 
 
 @jit
@@ -149,8 +151,8 @@ def by_column(weights, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def chunk_at(i: gl.tensor, chunks: gl.tensor, REVERSE: gl.constexpr) -> gl.tensor:
-    return chunks - 1 - i if REVERSE else i
+def chunk_at(i: gl.tensor, chunks: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return chunks - 1 - i if C.backward else i
 
 
 @jit
@@ -165,25 +167,24 @@ def load(
     k: Strided,
     values: Strided,
     sequences: Sequences,
-    slab: Slab,
-    QUERIES: gl.constexpr,
-    REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """A TMA warp. The values are v or dO."""
     tiles, _, barriers, roster = pipeline
     keys, source = describe_chunks(k, 128), describe_chunks(values, 64)
-    queries = describe_chunks(q, 128) if QUERIES else keys
+    queries = describe_chunks(q, 128) if C.reads_queries else keys
     i = 0
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        head = small(slab.first) + work.member
+        head = work.head
         for turn in range(count_chunks(work)):
-            span = chunk_of(work, chunk_at(turn, count_chunks(work), REVERSE))
+            span = chunk_of(work, chunk_at(turn, count_chunks(work), C))
             mbarriers.wait(barriers.begun, i + 1 - C.stages)
-            mbarrier = mbarriers.expect_bytes(barriers.keys_full, i, 32768 if QUERIES else 16384)
+            mbarrier = mbarriers.expect_bytes(
+                barriers.keys_full, i, 32768 if C.reads_queries else 16384
+            )
             load_chunk(keys, span, head // C.group, 0, mbarrier, mbarriers.stage_of(tiles.keys, i))
-            if QUERIES:
+            if C.reads_queries:
                 tile = mbarriers.stage_of(tiles.queries, i)
                 load_chunk(queries, span, head // C.group, 0, mbarrier, tile)
             mbarriers.wait(barriers.begun if C.maps else barriers.stored, i + 1 - C.value_stages)
@@ -198,55 +199,46 @@ def load(
 def store(
     pipeline: Pipeline,
     out: Strided,
-    odd_out: Strided | None,
-    kept: Kept | None,
+    leaving: Leaving | None,
+    inverses: Strided | None,
     given: Strided | None,
     slots: Slots | None,
     sequences: Sequences,
-    slab: Slab,
-    REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A TMA warp. The results are the outputs, dv, or with `odd_out` the errors.
-
-    As it keeps in step with the carriers, it also prefetches their next state.
-    """
+    """A TMA warp. As it keeps in step with the carriers, it also prefetches their next state."""
     tiles, _, barriers, roster = pipeline
     if not C.maps:
         results = describe_chunks(out, 64)
-        odd_results = results if odd_out is None else describe_chunks(odd_out, 64)
-        if C.stores_states:
-            states = describe_kept(kept, slab, 64, 128)
+        if C.backward:
+            states = describe_leaving(leaving, 64, C)
+            squares = describe_chunks(inverses, 64, 64)
         mbarriers.wait(barriers.begun, gl.to_tensor(0))
         i = 0
         for index in range(roster.works):
             work = load_work(roster, index, sequences)
             for turn in range(count_chunks(work)):
-                chunk = chunk_at(turn, count_chunks(work), REVERSE)
+                chunk = chunk_at(turn, count_chunks(work), C)
+                span = chunk_of(work, chunk)
                 if given is not None:  # any sooner, and a short work's would leave the cache again
                     if (turn == count_chunks(work) - 1) & (index + 1 < roster.works):
                         following = load_work(roster, index + 1, sequences)
-                        prefetch_state(given, slots, sequences, slab, following)
-                if C.stores_states:
-                    EDGE: gl.constexpr = CLOSES if REVERSE else OPENS
-                    row = kept_row(kept, sequences, slab, work, chunk, work.member, EDGE)
+                        prefetch_state(given, slots, sequences, following)
+                if C.backward:
+                    row = leaving_row(leaving, sequences, work, chunk, C) + work.column
                     fence_async_shared()
                     for carrier in gl.static_range(C.carriers):
-                        coordinates = [row + work.column + 64 * carrier, 0]
-                        tma_store(states, coordinates, tiles.states.index(carrier))
+                        tma_store(states, [row + 64 * carrier, 0], tiles.states.index(carrier))
+                    if work.column == 0:
+                        inverse = mbarriers.stage_of(tiles.inverses, i)
+                        store_chunk(squares, span, work.head, 0, inverse)
                 tma.store_wait(0)
                 mbarriers.arrive(barriers.stored, i)
                 mbarriers.wait(barriers.begun, i + 1)
                 fence_async_shared()
                 for carrier in gl.static_range(C.carriers):
-                    span, tile = chunk_of(work, chunk), value_tile(tiles, i, carrier, C)
-                    column = work.column + 64 * carrier
-                    if odd_out is None:
-                        store_chunk(results, span, small(slab.first) + work.member, column, tile)
-                    elif work.member & 1 == 0:
-                        store_chunk(results, span, work.member >> 1, column, tile)
-                    else:
-                        store_chunk(odd_results, span, work.member >> 1, column, tile)
+                    tile = value_tile(tiles, i, carrier, C)
+                    store_chunk(results, span, work.head, work.column + 64 * carrier, tile)
                 i += 1
         tma.store_wait(0)
 
@@ -273,10 +265,8 @@ def weigh(
     gates: Gates,
     norms,
     sequences: Sequences,
-    slab: Slab,
     scale: gl.tensor,
-    FIRST: gl.constexpr,
-    REVERSE: gl.constexpr,
+    TURN: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """One warp, for every other chunk: its loads and shuffles take longer than a carrier does."""
@@ -284,9 +274,9 @@ def weigh(
     before = 0
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        head = small(slab.first) + work.member
-        for turn in range((before ^ FIRST) & 1, count_chunks(work), 2):
-            i, span = before + turn, chunk_of(work, chunk_at(turn, count_chunks(work), REVERSE))
+        head = work.head
+        for turn in range((before ^ TURN) & 1, count_chunks(work), 2):
+            i, span = before + turn, chunk_of(work, chunk_at(turn, count_chunks(work), C))
             total, beta, query_norm, key_norm = load_factors(gates, norms, sequences, span, head, C)
             last = gl.gather(total, gl.full([64], 63, gl.int32, PAIRS), 0)
 
@@ -348,13 +338,12 @@ def solve(
     pipeline: Pipeline,
     scratch: Scratch,
     scale: gl.tensor,
-    FIRST: gl.constexpr,
-    QUERIES: gl.constexpr,
+    TURN: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A warpgroup. It writes the inverse B and, with `QUERIES`, the scores P."""
+    """A warpgroup. It writes the inverse B and, with `C.reads_queries`, the scores P."""
     tiles, weights, barriers, roster = pipeline
-    for i in range(FIRST, roster.chunks, C.solvers):
+    for i in range(TURN, roster.chunks, C.solvers):
         mbarriers.wait(barriers.keys_full, i)
         # Behind the wgmmas, which fill the shared-memory pipe, these loads would stall.
         factors = _factors(weights, i)
@@ -366,10 +355,10 @@ def solve(
 
         # Beside the reach there is room for one wgmma at a time.
         started = wgmma.start(
-            mbarriers.stage_of(tiles.queries, i) if QUERIES else key, transposed(key)
+            mbarriers.stage_of(tiles.queries, i) if C.reads_queries else key, transposed(key)
         )
-        reach = _reach(factors) if C.crowded else pinned(_reach(factors))
-        if QUERIES:
+        reach = _reach(factors) if C.carriers == C.solvers else pinned(_reach(factors))
+        if C.reads_queries:
             scores = pinned((wgmma.finish(started) * reach * query_factor).to(key.dtype))
             started = wgmma.start(key, transposed(key))
             if C.solvers == 1:  # two have the registers to hold the scores, and less time to wait
@@ -378,9 +367,9 @@ def solve(
         system = pinned((wgmma.finish(started) * reach * key_factor).to(gl.float16))
 
         invert_blocks(system, scratch)
-        if C.solvers == 2 or not QUERIES:
+        if C.solvers == 2 or not C.reads_queries:
             mbarriers.wait(barriers.begun, i + 1 - C.solutions)
-            if QUERIES:
+            if C.reads_queries:
                 mbarriers.stage_of(tiles.scores, i).store(scores)
         join_blocks(system, scratch, mbarriers.stage_of(tiles.inverses, i))
         mbarriers.fence_and_arrive(barriers.solution_full, i)
@@ -395,18 +384,11 @@ def _meet_keys(
     carry, rounded = first_weight(weights, i, CARRY), state.to(tiles.keys.dtype)
     left = operand(rounded, rounded.dtype, SQUARE)
     started = wgmma.start(left, transposed(mbarriers.stage_of(tiles.keys, i)))
-    if C.stores_states:
+    if C.backward and not C.maps:
         mbarriers.wait(barriers.stored, i - 1)
         tiles.states.index(CARRIER).store(rounded)
     mbarriers.arrive(barriers.begun, i)
     return carry, left, started
-
-
-@jit
-def _in_fp16(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """`x` as an operand for the inverse, and the factors that restore the product's rows."""
-    down, up = fp16_scales(gl.sum(magnitude(x), 1))  # sums issue twice as fast as maxima
-    return operand(x * down[:, None], gl.float16, SQUARE), up[:, None]
 
 
 @jit
@@ -420,47 +402,35 @@ def carry_state(
 ) -> gl.tensor:
     """A carrier: a warpgroup that holds 64 value channels of the state as `[values, keys]`.
 
-    It returns the last state, and its results are outputs or, in a backward pass, errors. This is
-    the kernel's serial path, so wgmmas run beside arithmetic that does not need them. A read of
-    shared memory waits for the wgmmas before it, so reads come well ahead of their use.
+    It returns the last state, and its results are outputs. This is the kernel's serial path, so
+    wgmmas run beside arithmetic that does not need them. A read of shared memory waits for the
+    wgmmas before it, so reads come well ahead of their use.
     """
     tiles, weights, barriers, _ = pipeline
     dtype: gl.constexpr = tiles.keys.dtype
-    OUTPUTS: gl.constexpr = not (C.backward or C.maps)
     for i in range(first, end):
         tile = transposed(value_tile(tiles, i, CARRIER, C))
         mbarriers.wait(barriers.solution_full, i)
-        if OUTPUTS:  # each order of the reads and the wgmma is the quicker one in its case
-            carry, rounded, read = _meet_keys(state, pipeline, i, CARRIER, C)
+        carry, rounded, read = _meet_keys(state, pipeline, i, CARRIER, C)
         mbarriers.wait(barriers.values_full, i)
         value, read_key = tile.load(SQUARE), by_column(weights, i, READ_KEY)
-        if not OUTPUTS:
-            carry, rounded, read = _meet_keys(state, pipeline, i, CARRIER, C)
         state = times_now(state, carry)
         residual = widened(value) - wgmma.finish(read) * read_key
 
-        if OUTPUTS:
-            outputs = wgmma.start(rounded, transposed(mbarriers.stage_of(tiles.queries, i)))
-            residual, up = _in_fp16(residual)
-            outputs = wgmma.finish(outputs)  # which frees the registers for the weights
-            read_query = by_column(weights, i, READ_QUERY)
-            write = by_column(weights, i, WRITE)
-        else:
-            write = by_column(weights, i, WRITE)
-            residual, up = _in_fp16(residual)
+        outputs = wgmma.start(rounded, transposed(mbarriers.stage_of(tiles.queries, i)))
+        residual, up = in_fp16(residual)
+        outputs = wgmma.finish(outputs)  # which frees the registers for the weights
+        read_query, write = by_column(weights, i, READ_QUERY), by_column(weights, i, WRITE)
         errors = wgmma.start(residual, transposed(mbarriers.stage_of(tiles.inverses, i)))
-        if OUTPUTS:
-            outputs = times_now(outputs, read_query)
+        outputs = times_now(outputs, read_query)
         errors = wgmma.finish(errors) * up
 
-        if OUTPUTS:
-            scores = transposed(mbarriers.stage_of(tiles.scores, i))
-            outputs = wgmma.start_add(operand(errors, dtype, SQUARE), scores, outputs)
+        scores = transposed(mbarriers.stage_of(tiles.scores, i))
+        outputs = wgmma.start_add(operand(errors, dtype, SQUARE), scores, outputs)
         written = operand(pinned((errors * write).to(dtype)), dtype, WIDE)
-        results = wgmma.finish(outputs) if OUTPUTS else errors
+        outputs = wgmma.finish(outputs)
         advanced = wgmma.start_add(written, mbarriers.stage_of(tiles.keys, i), state)
-        if not C.maps:
-            tile.store(results.to(dtype))
+        tile.store(outputs.to(dtype))
         state = wgmma.finish(advanced)
     return state
 
@@ -488,7 +458,7 @@ def carry_map(
         high = operand(high, dtype, SQUARE)
         read = wgmma.finish(wgmma.start_add(high, transposed(key.slice(64, 64, dim=1)), read))
         value = transposed(value_tile(tiles, i, CARRIER, C)).load(SQUARE)
-        residual, up = _in_fp16(widened(value) - read * by_column(weights, i, READ_KEY))
+        residual, up = in_fp16(widened(value) - read * by_column(weights, i, READ_KEY))
 
         carry = first_weight(weights, i, CARRY)
         errors = wgmma.start(residual, transposed(mbarriers.stage_of(tiles.inverses, i)))
@@ -527,7 +497,7 @@ def carry_gradient(
 
         read_key = by_column(weights, i, READ_KEY)
         moved = wgmma.start_add(read, mbarriers.stage_of(tiles.queries, i), d_state)
-        d_errors, up = _in_fp16(d_errors)
+        d_errors, up = in_fp16(d_errors)
         d_state, d_values = wgmma.finish_both(
             moved, wgmma.start(d_errors, mbarriers.stage_of(tiles.inverses, i))
         )
@@ -541,47 +511,48 @@ def carry_gradient(
     return d_state
 
 
-_FIRST, _SECOND = gl.constexpr(0), gl.constexpr(1)
-
-
 @jit
 def _carry(
     pipeline: Pipeline,
     sequences: Sequences,
-    slab: Slab,
     table,
     passed,
     given: Strided | None,
     wanted: Strided | None,
     slots: Slots | None,
     checkpoints: Strided | None,
+    kept,
     CARRIER: gl.constexpr,
-    REVERSE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     roster, first = pipeline.roster, gl.to_tensor(0)
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        share = Share(work, small(slab.first) + work.member, work.column + 64 * CARRIER)
+        share = Share(work, work.column + 64 * CARRIER)
         source, target, end = work.sequence, work.sequence, first + count_chunks(work)
+        pause, spacing = work.pause, work.spacing
         if slots is not None:
-            source, target, checkpoint = find_rows(slots, sequences, work.sequence, work.span, 64)
+            source, target, pause = find_rows(slots, sequences, work.sequence, work.span, 64)
+            pause, spacing = gl.where(pause < 0, NEVER, pause), NEVER
         state = first_state(given, source, table, passed, share, C)
-        if REVERSE:
+        if C.backward:
             state = carry_gradient(state, pipeline, first, end, CARRIER, C)
-        elif C.crowded:
+        elif C.maps:
             state = carry_map(state, pipeline, first, end, CARRIER, C)
-        elif checkpoints is None or C.maps:
+        elif checkpoints is None and kept is None:
             state = carry_state(state, pipeline, first, end, CARRIER, C)
-        else:  # in two runs, so that the loop over chunks needs no registers for the store
-            is_kept = (checkpoint >= 0) & (checkpoint < count_chunks(work))
-            pause = gl.where(is_kept, first + checkpoint, end)
-            for run in range(1 + is_kept.to(gl.int32)):
-                if run == 1:
-                    store_state(checkpoints, work.sequence, state, share, C)
-                state = carry_state(state, pipeline, first, pause, CARRIER, C)
-                first, pause = pause, end
-        keep_last_state(state, None if C.maps else wanted, target, table, passed, share, C)
+        else:  # in runs, so that the loop over chunks needs no registers for the stores
+            pause, index_kept, goes_on = first + pause, work.copy, first >= 0
+            while goes_on:
+                state = carry_state(state, pipeline, first, gl.minimum(pause, end), CARRIER, C)
+                goes_on = pause < end
+                if goes_on:
+                    if kept is None:
+                        store_state(checkpoints, work.sequence, state, share, C)
+                    else:
+                        pass_state(kept, index_kept, state, share)
+                first, pause, index_kept = pause, pause + spacing, index_kept + C.gang
+        leave_last_state(state, None if C.maps else wanted, target, table, passed, share, C)
         first = end
     mbarriers.arrive(pipeline.barriers.begun, first)
 
@@ -592,25 +563,20 @@ def _carry_or_solve(
     scratch: Scratch,
     scale: gl.tensor,
     sequences: Sequences,
-    slab: Slab,
     table,
     passed,
     given: Strided | None,
     wanted: Strided | None,
     slots: Slots | None,
     checkpoints: Strided | None,
-    QUERIES: gl.constexpr,
-    REVERSE: gl.constexpr,
+    kept,
     C: gl.constexpr,
 ) -> None:
     """A wide CTA's second carrier, or a narrow one's second solver."""
     if C.carriers == 2:
-        _carry(
-            pipeline, sequences, slab, table, passed, given, wanted, slots, checkpoints,
-            1, REVERSE, C,
-        )  # fmt: skip
+        _carry(pipeline, sequences, table, passed, given, wanted, slots, checkpoints, kept, 1, C)
     else:
-        solve(pipeline, scratch, scale, 1, QUERIES, C)
+        solve(pipeline, scratch, scale, 1, C)
 
 
 @jit
@@ -621,40 +587,38 @@ def run_roles(
     gates: Gates,
     norms,
     sequences: Sequences,
-    slab: Slab,
     table,
     passed,
     scale: gl.tensor,
     given: Strided | None,
     wanted: Strided | None,
     out: Strided,
-    odd_out: Strided | None,
-    kept: Kept | None,
-    REVERSE: gl.constexpr,
     C: gl.constexpr,
     slots: Slots | None = None,
     checkpoints: Strided | None = None,
+    kept=None,
+    leaving: Leaving | None = None,
+    inverses: Strided | None = None,
 ) -> None:
-    """From the states `given` to those `wanted`. In reverse, the values are dO and `out` is dv."""
-    QUERIES: gl.constexpr = REVERSE or not (C.backward or C.maps)
-    roster = open_roster(table, small(slab.gang), MAPS if C.maps else SCANS, C.carriers)
+    """From the states `given` to those `wanted`. Backwards, the values are dO and `out` is dv."""
+    roster = open_roster(table, MAPS if C.maps else SCANS, C)
     if roster.works > 0:
-        pipeline = new_pipeline(k.data.dtype.element_ty, roster, QUERIES, C)
+        pipeline = new_pipeline(k.data.dtype.element_ty, roster, C)
         scratch = new_scratch()
         second = new_scratch() if C.solvers == 2 else scratch
         fence_async_shared()
-        if C.crowded:
+        if C.carriers == C.solvers:  # crowded
             gl.warp_specialize(
                 [
-                    (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
-                              checkpoints, _FIRST, REVERSE, C)),
-                    (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
-                              checkpoints, _SECOND, REVERSE, C)),
-                    (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
-                    (solve, (pipeline, second, scale, _SECOND, QUERIES, C)),
-                    (load, (pipeline, q, k, values, sequences, slab, QUERIES, REVERSE, C)),
-                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
-                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
+                    (_carry, (pipeline, sequences, table, passed, given, wanted, slots,
+                              checkpoints, kept, FIRST, C)),
+                    (_carry, (pipeline, sequences, table, passed, given, wanted, slots,
+                              checkpoints, kept, SECOND, C)),
+                    (solve, (pipeline, scratch, scale, FIRST, C)),
+                    (solve, (pipeline, second, scale, SECOND, C)),
+                    (load, (pipeline, q, k, values, sequences, C)),
+                    (weigh, (pipeline, gates, norms, sequences, scale, FIRST, C)),
+                    (weigh, (pipeline, gates, norms, sequences, scale, SECOND, C)),
                 ],
                 [4, 4, 4, 1, 1, 1],
                 C.role_registers,
@@ -662,16 +626,15 @@ def run_roles(
         else:
             gl.warp_specialize(
                 [
-                    (_carry, (pipeline, sequences, slab, table, passed, given, wanted, slots,
-                              checkpoints, _FIRST, REVERSE, C)),
-                    (_carry_or_solve, (pipeline, second, scale, sequences, slab, table, passed,
-                                       given, wanted, slots, checkpoints, QUERIES, REVERSE, C)),
-                    (solve, (pipeline, scratch, scale, _FIRST, QUERIES, C)),
-                    (load, (pipeline, q, k, values, sequences, slab, QUERIES, REVERSE, C)),
-                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _FIRST, REVERSE, C)),
-                    (weigh, (pipeline, gates, norms, sequences, slab, scale, _SECOND, REVERSE, C)),
-                    (store, (pipeline, out, odd_out, kept, given, slots, sequences, slab, REVERSE,
-                             C)),
+                    (_carry, (pipeline, sequences, table, passed, given, wanted, slots,
+                              checkpoints, kept, FIRST, C)),
+                    (_carry_or_solve, (pipeline, second, scale, sequences, table, passed, given,
+                                       wanted, slots, checkpoints, kept, C)),
+                    (solve, (pipeline, scratch, scale, FIRST, C)),
+                    (load, (pipeline, q, k, values, sequences, C)),
+                    (weigh, (pipeline, gates, norms, sequences, scale, FIRST, C)),
+                    (weigh, (pipeline, gates, norms, sequences, scale, SECOND, C)),
+                    (store, (pipeline, out, leaving, inverses, given, slots, sequences, C)),
                 ],
                 [4, 4, 1, 1, 1, 1],
                 C.role_registers,

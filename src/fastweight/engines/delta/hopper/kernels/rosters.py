@@ -2,7 +2,7 @@
 
 A *gang* is some CTAs that take neighbouring heads through the same tokens, and so share q and k in
 the cache. Its *roster* is a list of works. The table is int32, and has a page of rosters for each
-kernel and direction.
+kernel.
 """
 
 from typing import NamedTuple
@@ -14,30 +14,22 @@ from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import Sequences, Span
 
 SCANS, MAPS, GRADIENTS = map(tl.constexpr, range(3))  # the kinds of page
+NEVER = tl.constexpr(2**25)  # more chunks than a sequence has
 MOST_CTAS, MOST_CUTS = tl.constexpr(256), tl.constexpr(32)
 
-# A state is an index among the passed states, which are fp32 and value-first, or one of these.
+# A state is an index among the passed or the kept states, which are fp32 and value-first, or else:
 OF_CALLER = tl.constexpr(-1)  # the initial or final state, or its gradient
 NO_STATE = tl.constexpr(-2)
 
 # The bits of a work's `marks`.
-OPENS, CLOSES = tl.constexpr(1), tl.constexpr(2)  # it has its sequence's first or last chunk
-WAITS, RELAYS = tl.constexpr(4), tl.constexpr(8)  # another gang has the chunks before, or after
+CLOSES = tl.constexpr(1)  # it has its sequence's last chunk
+WAITS, RELAYS = tl.constexpr(2), tl.constexpr(4)  # another gang has the chunks before, or after
 
 # The table's parts. It begins with the number of maps to apply after each cut.
-_FLAGS = tl.constexpr(MOST_CUTS.value)  # [2 kinds, relayed states, 2 halves]
-_HEADERS = tl.constexpr(_FLAGS.value + 8 * MOST_CTAS.value)  # [5 pages, gangs, 4]
-FIRST_WORK = tl.constexpr(_HEADERS.value + 20 * MOST_CTAS.value)
-WORK_FIELDS = tl.constexpr(10)
-
-
-class Slab(NamedTuple):
-    """A kernel argument, of hidden numbers: the value heads that share one set of buffers."""
-
-    first: int
-    heads: int  # in whole groups
-    gang: int  # the value heads of a gang that scans
-    key_gang: int  # the key heads of one that takes gradients
+_FLAGS = tl.constexpr(MOST_CUTS.value)  # [3 pages, CTAs, 2]
+_HEADERS = tl.constexpr(_FLAGS.value + 6 * MOST_CTAS.value)  # [3 pages, gangs, 4]
+FIRST_WORK = tl.constexpr(_HEADERS.value + 12 * MOST_CTAS.value)
+WORK_FIELDS = tl.constexpr(12)
 
 
 class Roster(NamedTuple):
@@ -55,12 +47,16 @@ class Work(NamedTuple):
 
     sequence: tl.tensor
     span: Span
-    member: tl.tensor  # its head, counted in the slab
+    head: tl.tensor
     column: tl.tensor  # its first value channel. Past the last lie the rows of a map's M
     source: tl.tensor  # the state before it
     target: tl.tensor  # and after it
-    copy: tl.tensor  # where a sequence's first map leaves the caller's state, for the scan
+    copy: (
+        tl.tensor
+    )  # where a first map leaves the caller's state, or a scan the first that it keeps
     marks: tl.tensor
+    pause: tl.tensor  # the chunks before that kept state
+    spacing: tl.tensor  # and between it and each next one
 
 
 @triton.jit
@@ -69,28 +65,31 @@ def small(hidden: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def header_at(table, kind: tl.tensor, direction: tl.tensor, gang: tl.tensor):
+def header_at(table, kind: tl.tensor, gang: tl.tensor):
     """The offset of the first work, the works, the chunks, and the carriers or else the cuts."""
-    return table + _HEADERS + ((2 * kind + direction) * MOST_CTAS + gang) * 4
+    return table + _HEADERS + (kind * MOST_CTAS + gang) * 4
 
 
 @triton.jit
-def flag_at(table, kind: tl.tensor, state: tl.tensor, half: tl.tensor):
-    """It is set once half of a relayed state's rows are written."""
-    return table + _FLAGS + (kind * 2 * MOST_CTAS + state) * 2 + half
+def flag_at(table, kind: tl.tensor, index: tl.tensor, half: tl.tensor):
+    """A scan sets it once half of a relayed state's rows are written.
+
+    A CTA of the gradients counts in it the even or the odd chunks whose dq and dk it has stored.
+    """
+    return table + _FLAGS + (kind * MOST_CTAS + index) * 2 + half
 
 
 @triton.jit
-def open_roster(table, heads: tl.tensor, KIND: tl.constexpr, CARRIERS: tl.constexpr) -> Roster:
-    """This CTA's, in a gang of so many heads. It is empty if the scans have the other width."""
-    BLOCKS: tl.constexpr = 2 // CARRIERS
+def open_roster(table, KIND: tl.constexpr, C: tl.constexpr) -> Roster:
+    """This CTA's. It is empty if the scans have the other width."""
+    BLOCKS: tl.constexpr = 2 // C.carriers
     head = tl.program_id(0) // BLOCKS
-    header = header_at(table, KIND, tl.program_id(1), head // heads)
+    header = header_at(table, KIND, head // C.gang)
     works = tl.load(header + 1)
     if KIND == SCANS:
-        works = tl.where(tl.load(header + 3) == CARRIERS, works, 0)
+        works = tl.where(tl.load(header + 3) == C.carriers, works, 0)
     column = tl.program_id(0) % BLOCKS * 64
-    return Roster(table + tl.load(header), works, tl.load(header + 2), head % heads, column)
+    return Roster(table + tl.load(header), works, tl.load(header + 2), head % C.gang, column)
 
 
 @triton.jit
@@ -107,19 +106,22 @@ def load_work(roster: Roster, index: tl.tensor, sequences: Sequences) -> Work:
     return Work(
         sequence=sequence,
         span=Span(batch, tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)),
-        member=tl.load(at + 4) + roster.member,
+        head=tl.load(at + 4) + roster.member,
         column=tl.load(at + 5) + roster.column,
         source=_own(tl.load(at + 6), roster),
         target=_own(tl.load(at + 7), roster),
         copy=_own(tl.load(at + 8), roster),
         marks=tl.load(at + 9),
+        pause=tl.load(at + 10),
+        spacing=tl.load(at + 11),
     )
 
 
 @triton.jit
 def store_works(at, works: Work, mask: tl.tensor) -> None:
-    fields = works.sequence, works.span.start, works.span.length, works.span.entry, works.member
+    fields = works.sequence, works.span.start, works.span.length, works.span.entry, works.head
     fields += works.column, works.source, works.target, works.copy, works.marks
+    fields += works.pause, works.spacing
     for field in tl.static_range(WORK_FIELDS):
         tl.store(at + field, fields[field], mask)
 
@@ -135,12 +137,12 @@ def chunk_of(work: Work, chunk: tl.tensor) -> Span:
     return Span(batch, start + 64 * chunk, tl.minimum(length - 64 * chunk, 64), entry + chunk)
 
 
-class Kept(NamedTuple):
-    """A kernel argument: a state for each chunk, as `[rows, heads of the slab, 128, 128]`.
+class Leaving(NamedTuple):
+    """A kernel argument: dS' for each chunk, as `[rows, value heads, 128, 128]`.
 
     A chunk's row is its first token's `// 64`, which no other has, except at a sequence's *edge*:
-    its first chunk, or for gradients its last. Edges have a row for each sequence after those. If
-    their states are zeros the buffer ends before them, so that short sequences take no room.
+    its last chunk. Edges have a row for each sequence after those. If their gradients are zeros
+    the buffer ends before them, so that short sequences take no room.
     """
 
     data: tl.tensor
@@ -149,18 +151,12 @@ class Kept(NamedTuple):
 
 
 @triton.jit
-def kept_row(
-    kept: Kept,
-    sequences: Sequences,
-    slab: Slab,
-    work: Work,
-    chunk: tl.tensor,
-    member: tl.tensor,
-    EDGE: tl.constexpr,
+def leaving_row(
+    leaving: Leaving, sequences: Sequences, work: Work, chunk: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Of a chunk's state in the buffer as a matrix. `EDGE` is `OPENS` or `CLOSES`."""
+    """Of a chunk's dS' in the buffer as a matrix."""
     span = chunk_of(work, chunk)
     row = ((span.batch * reveal(sequences.tokens) + span.start) >> 6).to(tl.int32)
-    is_edge = (work.marks & EDGE != 0) & (chunk == (0 if EDGE == OPENS else count_chunks(work) - 1))
-    row = tl.where(is_edge, small(kept.edges) + work.sequence, row)
-    return (row * small(slab.heads) + member) * 128
+    is_edge = (work.marks & CLOSES != 0) & (chunk == count_chunks(work) - 1)
+    row = tl.where(is_edge, small(leaving.edges) + work.sequence, row)
+    return (row * C.value_heads + work.head) * 128

@@ -4,7 +4,7 @@ With `C.maps` a kernel finds the maps of cut sequences' segments, and nothing el
 """
 
 from fastweight.engines.delta.hopper.kernels.roles import run_roles
-from fastweight.engines.delta.hopper.kernels.rosters import Kept, Slab
+from fastweight.engines.delta.hopper.kernels.rosters import Leaving
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper.names import gl, jit
 from fastweight.tiles.sequences import Sequences
@@ -20,7 +20,6 @@ def fused_forward(
     gates: Gates,
     norms,
     sequences: Sequences,
-    slab: Slab,
     table,
     passed,
     scale: float,
@@ -29,13 +28,13 @@ def fused_forward(
     out: Strided,
     slots: Slots | None,
     checkpoints: Strided | None,
+    kept,
     C: gl.constexpr,
 ) -> None:
-    """The outputs and the final state, a pool's with `slots`."""
+    """The outputs and the final state, a pool's with `slots`. `kept` is for `fused_gradients`."""
     run_roles(
-        q, k, v, gates, norms, sequences, slab, table, passed, scale,
-        given=initial, wanted=final, out=out, odd_out=None, kept=None, REVERSE=False, C=C,
-        slots=slots, checkpoints=checkpoints,
+        q, k, v, gates, norms, sequences, table, passed, scale, initial, final, out, C,
+        slots=slots, checkpoints=checkpoints, kept=kept,
     )  # fmt: skip
 
 
@@ -43,37 +42,22 @@ def fused_forward(
 def fused_backward(
     q: Strided,
     k: Strided,
-    v: Strided,
+    d_out: Strided,
     gates: Gates,
     norms,
     sequences: Sequences,
-    slab: Slab,
     table,
     passed,
     scale: float,
-    d_out: Strided,
-    initial: Strided | None,
     d_final: Strided | None,
     d_initial: Strided | None,
-    even_errors: Strided,
-    odd_errors: Strided,
     dv: Strided,
-    states: Kept,
-    d_states: Kept,
+    leaving: Leaving,
+    inverses: Strided,
     C: gl.constexpr,
 ) -> None:
-    """The gradients of the states, or the states again. The grid's second axis picks.
-
-    The errors of the slab's even and odd heads go to two tensors.
-    """
-    if gl.program_id(1) == 0:
-        run_roles(
-            q, k, d_out, gates, norms, sequences, slab, table, passed, scale,
-            given=d_final, wanted=d_initial, out=dv, odd_out=None, kept=d_states, REVERSE=True, C=C,
-        )  # fmt: skip
-    else:
-        run_roles(
-            q, k, v, gates, norms, sequences, slab, table, passed, scale,
-            given=initial, wanted=None, out=even_errors, odd_out=odd_errors, kept=states,
-            REVERSE=False, C=C,
-        )  # fmt: skip
+    """dv and the initial state's gradient, and each chunk's dS' and B for `fused_gradients`."""
+    run_roles(
+        q, k, d_out, gates, norms, sequences, table, passed, scale, d_final, d_initial, dv, C,
+        leaving=leaving, inverses=inverses,
+    )  # fmt: skip

@@ -4,6 +4,8 @@ A *job* is a segment's scan or map, for the heads of one gang. Jobs are laid end
 gang gets an equal stretch of that line, which is no shorter than any job. A job that two gangs
 share is *relayed*: one runs its first chunks before all else, and the next runs the rest last of
 all. That is McNaughton's rule, and no schedule ends sooner.
+
+The gradients need no relay. The forward pass knows their rosters, and keeps a state for each.
 """
 
 from typing import NamedTuple
@@ -17,14 +19,13 @@ from fastweight.engines.delta.hopper.kernels.rosters import (
     GRADIENTS,
     MAPS,
     MOST_CUTS,
+    NEVER,
     NO_STATE,
     OF_CALLER,
-    OPENS,
     RELAYS,
     SCANS,
     WAITS,
     WORK_FIELDS,
-    Slab,
     Work,
     flag_at,
     header_at,
@@ -39,13 +40,13 @@ from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided
 
 _BLOCK = tl.constexpr(256)  # sequences at a time
-_UNCUT = tl.constexpr(2**25)  # chunks
-_NEVER = tl.constexpr(1e30)
+_FOREVER = tl.constexpr(1e30)
+_FILLED = tl.constexpr(2048)  # cells of kept states at a time
 
 # Microseconds on an H200. Those for a chunk are the config's `paces`.
 _CUTTING = tl.constexpr(22.0)  # to start the maps and their chain
 _CHAINED = tl.constexpr(1.35)  # one map
-_BOTH_WAYS = tl.constexpr(1.8)  # the backward pass's two scans, as a multiple of the slower one
+_RELAYED = tl.constexpr(6.0)  # a state, on the path of a job that has no time to spare
 
 
 class Limits(NamedTuple):
@@ -56,6 +57,7 @@ class Limits(NamedTuple):
     least_parts: int  # of the longest sequence
     cuts: int
     relays: int  # passed states, before those of the cuts
+    kept: int  # states: one for each CTA of the gradients, at most
     works: int  # on a page
     overhead: int  # the chunks that a job's states cost
     keeps_empty: int  # whether an empty sequence has a state to copy
@@ -97,7 +99,7 @@ def _jobs(
     """A first segment's map is one job, a middle one's h and M are two, and the last has none."""
     span = _spans(sequences, index, number)
     parts, each = index * 0 + 1, (span.length + 63) >> 6
-    if size < _UNCUT:
+    if size < NEVER:
         parts = tl.maximum(tl.cdiv(each, size), 1)
         each = tl.cdiv(each, parts)
     copies = (index < number) & (small(limits.keeps_empty) == 1) & (kind == SCANS)
@@ -129,25 +131,18 @@ def _combine(jobs, cuts, cost, longest, used, jobs_2, cuts_2, cost_2, longest_2,
 
 
 @triton.jit
-def _side_by_side(longest: tl.tensor, load: tl.tensor) -> tl.tensor:
-    """Whether the two directions end sooner on half of the GPU each than one after the other."""
-    return tl.maximum(longest, 2 * load) <= _BOTH_WAYS * tl.maximum(longest, load)
-
-
-@triton.jit
-def _duration(longest: tl.tensor, load: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """In chunks. `load` is a multiprocessor's share of one direction."""
-    alone = tl.maximum(longest, load)
-    return tl.minimum(tl.maximum(longest, 2 * load), _BOTH_WAYS * alone) if C.backward else alone
+def _duration(longest: tl.tensor, load: tl.tensor, jobs: tl.tensor, pace: tl.tensor) -> tl.tensor:
+    """A launch's. `load` is in chunks, and it and `jobs` are a multiprocessor's mean share."""
+    return pace * tl.maximum(longest, load) + tl.where(jobs > 1, _RELAYED, 0.0)
 
 
 @triton.jit
 def _choose(
-    sequences: Sequences, slab: Slab, limits: Limits, whole: _Totals, C: tl.constexpr
+    sequences: Sequences, limits: Limits, whole: _Totals, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The quickest size of a segment, in chunks, and the carriers of a scan's CTA."""
     parts, overhead = tl.arange(0, MOST_CUTS) + 1, small(limits.overhead)
-    share = small(slab.heads).to(tl.float32) / small(limits.multiprocessors)
+    share = C.value_heads / small(limits.multiprocessors).to(tl.float32)
     size = tl.cdiv(tl.maximum(whole.longest - overhead, 1), parts)
     longest, load = (size + overhead).to(tl.float32), whole.cost * share
     cuts, maps = tl.zeros([MOST_CUTS], tl.float32), tl.zeros([MOST_CUTS], tl.float32)
@@ -158,70 +153,73 @@ def _choose(
         own = tl.maximum(chunks - 1, 0) // size[None, :] * 1.0
         cuts += tl.sum(own, 0)
         maps += tl.sum(tl.maximum(2 * own - 1, 0.0) * (chunks / (own + 1) + overhead), 0)
-    before = _CUTTING + _CHAINED * (parts - 2) + C.paces.maps * _duration(longest, maps * share, C)
-    before = tl.where((cuts > 0) & (cuts <= small(limits.cuts)), before, _NEVER)
+    before = _CUTTING + _CHAINED * (parts - 2)
+    before += _duration(longest, maps * share, maps * share / longest, C.paces.maps)
+    before = tl.where((cuts > 0) & (cuts <= small(limits.cuts)), before, _FOREVER)
     before = tl.where(parts == 1, 0.0, before) + (parts < small(limits.least_parts)) * 1e9
     load += cuts * overhead * share
-    narrow = tl.where(
-        small(limits.widths) & 1 != 0, C.paces.narrow * _duration(longest, 2 * load, C), _NEVER
-    )
-    wide = tl.where(
-        small(limits.widths) & 2 != 0, C.paces.wide * _duration(longest, load, C), _NEVER
-    )
+    jobs, widths = (whole.jobs + cuts) * share, small(limits.widths)
+    narrow = _duration(longest, 2 * load, 2 * jobs, C.paces.narrow)
+    narrow = tl.where(widths & 1 != 0, narrow, _FOREVER)
+    wide = tl.where(widths & 2 != 0, _duration(longest, load, jobs, C.paces.wide), _FOREVER)
     is_best = parts - 1 == tl.argmin(before + tl.minimum(narrow, wide), 0)
-    size = tl.max(tl.where(is_best, tl.where(parts == 1, _UNCUT, size), 0))
+    size = tl.max(tl.where(is_best, tl.where(parts == 1, NEVER, size), 0))
     return size, tl.max(tl.where(is_best, tl.where(narrow < wide, 1, 2), 0))
 
 
 @triton.jit
-def _stretch(total: _Totals, blocks: tl.tensor, gangs: tl.tensor, kind: tl.tensor) -> tl.tensor:
+def _stretch(total: _Totals, gangs: tl.tensor, kind: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """A gang's. Equal jobs stay whole if that costs little, as all heads then keep in step."""
     cost, longest = total.cost.to(tl.int32), tl.maximum(total.longest, 1)
-    even = tl.maximum(tl.cdiv(cost * blocks, gangs), tl.where(kind == GRADIENTS, 1, longest))
+    even = tl.cdiv(cost * (C.value_heads // C.gang), gangs)
+    even = tl.maximum(even, tl.where(kind == GRADIENTS, 1, longest))
     whole = tl.cdiv(even, longest) * longest
     return tl.where((cost == total.jobs * longest) & (whole <= even + even // 32 + 1), whole, even)
+
+
+class _Line(NamedTuple):
+    """That of the gradients, in chunks."""
+
+    block: tl.tensor  # the length for one block of heads
+    stretch: tl.tensor
 
 
 class _Place(NamedTuple):
     """Where a gang's work lies."""
 
     kind: tl.tensor
-    direction: tl.tensor
     gang: tl.tensor
-    heads: tl.tensor  # of the gang
-    member: tl.tensor  # the first of them, in the slab
+    block: tl.tensor  # of heads
+    sequence: tl.tensor
+    job: tl.tensor  # counted in the sequence
+    cut: tl.tensor  # the cuts of the sequences before it
+    chunk: tl.tensor  # and their chunks
 
 
 @triton.jit
 def _works(
     jobs: _Jobs,
-    sequence: tl.tensor,
-    job: tl.tensor,
-    first_cut: tl.tensor,
+    place: _Place,
     low: tl.tensor,
     high: tl.tensor,
-    place: _Place,
-    slab: Slab,
+    line: _Line,
     limits: Limits,
     C: tl.constexpr,
 ) -> Work:
-    """What lies of each sequence's `job` between `low` and `high`, counted from the job's start."""
-    DIRECTIONS: tl.constexpr = 1 + C.backward
-    is_map, chunks = place.kind == MAPS, (jobs.span.length + 63) >> 6
+    """What lies of each sequence's job between `low` and `high`, counted from the job's start."""
+    is_map, chunks, job = place.kind == MAPS, (jobs.span.length + 63) >> 6, place.job
     part, is_m = tl.where(is_map, (job + 1) >> 1, job), is_map & (job > 0) & (job & 1 == 0)
     own, overhead = tl.minimum(jobs.each, chunks - part * jobs.each), jobs.cost - jobs.each
     first, end = tl.minimum(tl.maximum(low - overhead, 0), own), tl.maximum(high - overhead, 0)
     goes_on, end = high < jobs.cost, tl.minimum(end, own)
-    waits, relays = first > 0, goes_on & (end > 0)
+    waits, relays = (first > 0) & (place.kind != GRADIENTS), goes_on & (end > 0)
 
-    heads = small(slab.heads)
-    cut = small(limits.relays) + (first_cut * DIRECTIONS + place.direction) * 2 * heads
-    cut, step = cut + place.member, 2 * DIRECTIONS * heads  # a cut has its h, and then its M
-    relay = (place.gang * DIRECTIONS + place.direction) * place.heads
+    head, heads, relay = place.block * C.gang, C.value_heads, place.gang * C.gang
+    cut, step = small(limits.relays) + place.cut * 2 * heads + head, 2 * heads  # h, and then M
     source = tl.where(part > 0, cut + (part - 1) * step, cut + heads)
     source = tl.where(is_map, NO_STATE, source)
     source = tl.where((job == 0) & (is_map | (jobs.parts == 1)), OF_CALLER, source)
-    source = tl.where(waits, relay - DIRECTIONS * place.heads, source)
+    source = tl.where(waits, relay - C.gang, tl.where(first > 0, relay, source))
     source = tl.where(goes_on & ~relays, NO_STATE, source)  # only its overhead is this gang's
     target = tl.where(part == jobs.parts - 1, OF_CALLER, NO_STATE)
     target = tl.where(is_map, cut + part * step + is_m * heads, target)
@@ -229,79 +227,102 @@ def _works(
     copy = tl.where(is_map & (source == OF_CALLER), cut + heads, NO_STATE)
 
     first, end = first + part * jobs.each, end + part * jobs.each
+    pause = first * 0 + NEVER
+    if C.keeps:
+        position = place.block * line.block + place.chunk + first
+        keeper = tl.maximum(tl.cdiv(position, line.stretch), 1)
+        pause, copy = keeper * line.stretch - position, tl.where(is_map, copy, keeper * C.gang)
     if C.backward:
-        if (place.direction == 0) & (place.kind != GRADIENTS):
+        if place.kind != GRADIENTS:
             first, end = chunks - end, chunks - first
     length = tl.maximum(tl.minimum(jobs.span.length, 64 * end) - 64 * first, 0)
-    span = Span(sequence, jobs.span.start + 64 * first, length, jobs.span.entry + first)
-    marks = (first == 0) * OPENS + (end == chunks) * CLOSES + waits * WAITS + relays * RELAYS
-    return Work(sequence, span, place.member, is_m * 128, source, target, copy, marks)
+    span = Span(place.sequence, jobs.span.start + 64 * first, length, jobs.span.entry + first)
+    marks = (end == chunks) * CLOSES + waits * WAITS + relays * RELAYS
+    column = is_m * 128
+    return Work(span.batch, span, head, column, source, target, copy, marks, pause, line.stretch)
 
 
 @triton.jit
 def _write_roster(
     table,
     sequences: Sequences,
-    slab: Slab,
     limits: Limits,
     total: _Totals,
     size: tl.tensor,
+    kind: tl.tensor,
+    gang: tl.tensor,
     gangs: tl.tensor,
-    place: _Place,
+    line: _Line,
+    splits: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """The line has all jobs once for each block of heads.
 
     A work's index is its job's plus its gang's, which leaves room for those that two gangs share.
+    Without `splits` none do, and a job is that gang's in whose stretch it starts.
     """
-    kind, direction, gang, heads, _ = place
-    blocks = small(slab.heads) // tl.where(kind == GRADIENTS, heads * C.group, heads)
-    stretch, cost = _stretch(total, blocks, gangs, kind), tl.maximum(total.cost.to(tl.int32), 1)
-    page = FIRST_WORK + (kind * (1 + C.backward) + direction) * small(limits.works) * WORK_FIELDS
+    stretch, cost = _stretch(total, gangs, kind, C), tl.maximum(total.cost.to(tl.int32), 1)
+    page = FIRST_WORK + kind * small(limits.works) * WORK_FIELDS
     none = tl.zeros([_BLOCK], tl.int32)
     last, works, chunks = none, none, none
-    end = tl.where(gang < gangs, tl.minimum(tl.cdiv((gang + 1) * stretch, cost), blocks), 0)
-    for block in range(gang * stretch // cost, end):
-        low, earlier_jobs, earlier_cuts = gang * stretch - block * cost, block * total.jobs, 0
+    end = tl.minimum(tl.cdiv((gang + 1) * stretch, cost), C.value_heads // C.gang)
+    for block in range(gang * stretch // cost, tl.where(gang < gangs, end, 0)):
+        low, earlier_jobs = gang * stretch - block * cost, block * total.jobs
+        earlier_cuts, earlier_chunks = 0, 0
         for first in range(0, total.number, _BLOCK):
             sequence = first + tl.arange(0, _BLOCK)
             jobs = _jobs(sequences, limits, sequence, total.number, size, kind)
-            weight, cuts = jobs.count * jobs.cost, jobs.parts - 1
-            own_low = low - (tl.cumsum(weight, 0) - weight)
-            first_job = earlier_jobs + tl.cumsum(jobs.count, 0) - jobs.count
-            first_cut = earlier_cuts + tl.cumsum(cuts, 0) - cuts
-            job = tl.maximum(own_low, 0) // jobs.cost
+            own = jobs.count * jobs.cost, jobs.count, jobs.parts - 1, (jobs.span.length + 63) >> 6
+            sums = tl.associative_scan(own, 0, _add_four)
+            own_low, first_job = low - (sums[0] - own[0]), earlier_jobs + sums[1] - own[1]
+            cut, chunk = earlier_cuts + sums[2] - own[2], earlier_chunks + sums[3] - own[3]
+            job = tl.where(splits, tl.maximum(own_low, 0) // jobs.cost, own_low > 0)
             beyond = tl.minimum(tl.cdiv(tl.maximum(own_low + stretch, 0), jobs.cost), jobs.count)
             for _turn in range(tl.max(beyond - job)):
                 start, is_own = own_low - job * jobs.cost, job < beyond
-                found = _works(
-                    jobs, sequence, job, first_cut, start, start + stretch,
-                    _Place(kind, direction, gang, heads, block * heads), slab, limits, C,
-                )  # fmt: skip
+                place = _Place(kind, gang, block, sequence, job, cut, chunk)
+                high = tl.where(splits, start + stretch, NEVER)
+                found = _works(jobs, place, start, high, line, limits, C)
                 offset = page + (first_job + job + gang) * WORK_FIELDS
                 store_works(table + offset, found, is_own)
                 if kind == MAPS:  # every gang that meets a cut writes the same
                     links = tl.where(job == 0, jobs.parts - 2, 0)
-                    tl.store(table + first_cut + ((job + 1) >> 1), links, is_own)
+                    tl.store(table + cut + ((job + 1) >> 1), links, is_own)
                 last, works = tl.where(is_own, tl.maximum(last, offset), last), works + is_own
                 chunks += tl.where(is_own, (found.span.length + 63) >> 6, 0)
                 job += 1
             if first + _BLOCK < total.number:
-                low -= tl.sum(weight)
-                earlier_jobs += tl.sum(jobs.count)
-                earlier_cuts += tl.sum(cuts)
-    header = header_at(table, kind, direction, gang)
+                whole = tl.reduce(own, 0, _add_four)
+                low, earlier_jobs = low - whole[0], earlier_jobs + whole[1]
+                earlier_cuts, earlier_chunks = earlier_cuts + whole[2], earlier_chunks + whole[3]
+    header = header_at(table, kind, gang)
     tl.store(header, tl.max(last))
     tl.store(header + 1, tl.sum(works))
     tl.store(header + 2, tl.sum(chunks))
 
 
 @triton.jit
+def _add_four(a, b, c, d, a_2, b_2, c_2, d_2):
+    return a + a_2, b + b_2, c + c_2, d + d_2
+
+
+@triton.jit
+def _mark_kept(kept, line: _Line, limits: Limits, C: tl.constexpr) -> None:
+    """The first gang and the idle ones need no state, and have the stretch in its place."""
+    PARTS: tl.constexpr = 128 * 128 // _FILLED
+    busy = tl.maximum(tl.cdiv(line.block * (C.value_heads // C.gang), line.stretch), 1)
+    needed = (busy - 1) * C.gang
+    for part in range(tl.program_id(0), (small(limits.kept) - needed) * PARTS, tl.num_programs(0)):
+        first = tl.where(part < C.gang * PARTS, part, part + needed * PARTS) * _FILLED
+        tl.store(kept + first + tl.arange(0, _FILLED), line.stretch.to(tl.float32))
+
+
+@triton.jit
 def schedule_works(
     sequences: Sequences,
-    slab: Slab,
     limits: Limits,
     table,
+    kept,
     out: Strided | None,
     dq: Strided | None,
     dk: Strided | None,
@@ -314,35 +335,34 @@ def schedule_works(
 
     They also clear the results' spare tokens.
     """
-    DIRECTIONS: tl.constexpr = 1 + C.backward
-    PAGES: tl.constexpr = 5 if C.backward else 2
-    gang, page = tl.program_id(0) // PAGES, tl.program_id(0) % PAGES
-    kind, direction = page // DIRECTIONS, page % DIRECTIONS
-    heads = tl.where(kind == GRADIENTS, small(slab.key_gang), small(slab.gang))
-    gangs = tl.maximum(small(limits.multiprocessors) // heads, 1)
-    if gang < gangs:
-        number, size, carriers = small(sequences.number), kind * 0 + _UNCUT, kind * 0 + 2
-        total = _totals(sequences, limits, number, size, tl.where(kind == MAPS, SCANS, kind))
-        # Offsets that fall can make sequences overlap. Then there is no bound on the line's length.
-        if total.cost > reveal(sequences.entries) + reveal(limits.overhead) * number:
-            total = _totals(sequences, limits, number * 0, size, kind)
-        if kind != GRADIENTS:
-            size, carriers = _choose(sequences, slab, limits, total, C)
-            if (size < _UNCUT) | (kind == MAPS):
-                number = tl.where(size < _UNCUT, total.number, 0)
-                total = _totals(sequences, limits, number, size, kind)
-            lanes = tl.arange(0, 64)
-            relay = (gang * DIRECTIONS + direction) * heads
-            tl.store(flag_at(table, kind, relay, lanes), 0, lanes < 2 * heads)
-            ctas = small(limits.multiprocessors) // tl.where(kind == MAPS, 1, 3 - carriers)
-            load = total.cost * (small(slab.heads).to(tl.float32) / tl.maximum(ctas, 1))
-            if C.backward:
-                ctas = tl.where(_side_by_side(total.longest, load), ctas // 2, ctas)
-            gangs = tl.maximum(ctas // heads, 1)
-        place = _Place(kind, direction, gang, heads, gang * 0)
-        _write_roster(table, sequences, slab, limits, total, size, gangs, place, C)
-        last = tl.where(kind == MAPS, total.cuts, carriers)
-        tl.store(header_at(table, kind, direction, gang) + 3, last)
+    PAGES: tl.constexpr = 2 + C.backward
+    gang, kind, ctas = (
+        tl.program_id(0) // PAGES,
+        tl.program_id(0) % PAGES,
+        small(limits.multiprocessors),
+    )
+    number, size, carriers = small(sequences.number), kind * 0 + NEVER, kind * 0 + 2
+    total = _totals(sequences, limits, number, size, tl.where(kind == MAPS, SCANS, kind))
+    # Offsets that fall can make sequences overlap. Then there is no bound on the line's length.
+    if total.cost > reveal(sequences.entries) + reveal(limits.overhead) * number:
+        total = _totals(sequences, limits, number * 0, size, kind)
+    gangs = tl.maximum(tl.minimum(ctas, small(limits.kept)) // C.gang, 1)
+    line, splits = _Line(size, size), kind >= 0
+    if C.keeps:
+        theirs = _totals(sequences, limits, total.number, size, kind * 0 + GRADIENTS)
+        line = _Line(theirs.cost.to(tl.int32), _stretch(theirs, gangs, GRADIENTS, C))
+        _mark_kept(kept, line, limits, C)
+    if kind != GRADIENTS:
+        size, carriers = _choose(sequences, limits, total, C)
+        if (size < NEVER) | (kind == MAPS):
+            total = _totals(sequences, limits, tl.where(size < NEVER, total.number, 0), size, kind)
+        gangs = tl.maximum(ctas // tl.where(kind == MAPS, 1, 3 - carriers) // C.gang, 1)
+    elif C.backward:  # another back end's forward pass keeps zeros
+        splits = tl.load(kept) == _stretch(total, gangs, kind, C).to(tl.float32)
+    lanes = tl.arange(0, 8)
+    tl.store(flag_at(table, kind, gang * C.gang, lanes), 0, lanes < 2 * C.gang)
+    _write_roster(table, sequences, limits, total, size, kind, gang, gangs, line, splits, C)
+    tl.store(header_at(table, kind, gang) + 3, tl.where(kind == MAPS, total.cuts, carriers))
     clear_spare_tokens(out, sequences, C.value_heads, 128)
     if C.backward:
-        clear_spare_gradients(dq, dk, dv, dg, d_beta, sequences, C)
+        clear_spare_gradients(dq, dk, dv, dg, d_beta, sequences, C.value_heads // C.summed, C)

@@ -9,8 +9,7 @@ from fastweight.engines.delta.hopper.kernels.rosters import (
     RELAYS,
     SCANS,
     WAITS,
-    Kept,
-    Slab,
+    Leaving,
     Work,
     flag_at,
     small,
@@ -34,20 +33,19 @@ class Share(NamedTuple):
     """A carrier's part of a work."""
 
     work: Work
-    head: gl.tensor
     column: gl.tensor  # its first value channel
 
 
 @jit
-def describe_kept(kept: Kept, slab: Slab, ROWS: gl.constexpr, WIDTH: gl.constexpr):
-    return describe_rows(kept.data, small(kept.rows) * small(slab.heads) * 128, ROWS, WIDTH)
+def describe_leaving(leaving: Leaving, ROWS: gl.constexpr, C: gl.constexpr):
+    return describe_rows(leaving.data, small(leaving.rows) * C.value_heads * 128, ROWS, 128)
 
 
 @jit
 def _in_states(states: Strided, row: gl.tensor, share: Share, C: gl.constexpr):
     """The stride is pinned, or all addresses would be hoisted from the loop over works."""
     origin, stride = (
-        row_address(states, row, 0, share.head),
+        row_address(states, row, 0, share.work.head),
         pinned(row_stride(states) // states.unit),
     )
     value, key = share.column + row_index(WIDE)[:, None], column_index(128, WIDE)[None, :]
@@ -68,16 +66,14 @@ def store_state(
 
 
 @jit
-def prefetch_state(
-    given: Strided, slots: Slots | None, sequences: Sequences, slab: Slab, work: Work
-) -> None:
+def prefetch_state(given: Strided, slots: Slots | None, sequences: Sequences, work: Work) -> None:
     """One warp fetches the caller's into the L2 cache, if its rows lie together."""
     row = work.sequence
     if slots is not None:
         row = find_rows(slots, sequences, row, work.span, 64).source
     if (work.source == OF_CALLER) & (row >= 0) & (row_stride(given) == 128):
         BYTES: gl.constexpr = 2048 * given.data.dtype.element_ty.primitive_bitwidth
-        first = row_address(given, row, 0, small(slab.first) + work.member)
+        first = row_address(given, row, 0, work.head)
         size = gl.where(gl.arange(0, 32, _LANES) == 0, BYTES, 0)
         gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [first, size], gl.int32, False, 1)
 
@@ -86,6 +82,11 @@ def prefetch_state(
 def _passed(passed, state: gl.tensor, share: Share):
     rows = (share.column & 64) + row_index(WIDE)
     return passed_cells(passed, state, rows, column_index(128, WIDE))
+
+
+@jit
+def pass_state(passed, index: gl.tensor, state: gl.tensor, share: Share) -> None:
+    gl.store(_passed(passed, index, share), state)
 
 
 @jit
@@ -116,12 +117,12 @@ def first_state(
                 state = load_state(given, row, share, C)
         if C.maps:  # in a pool, the last segment may replace it before the first has begun
             if work.copy >= 0:
-                gl.store(_passed(passed, work.copy, share), state)
+                pass_state(passed, work.copy, state, share)
     return state
 
 
 @jit
-def keep_last_state(
+def leave_last_state(
     state: gl.tensor,
     wanted: Strided | None,
     row: gl.tensor,
@@ -137,7 +138,7 @@ def keep_last_state(
         gl.store(transition_cells(passed, work.target, rows, keys, 0), high)
         gl.store(transition_cells(passed, work.target, rows, keys, 1), state - high)
     elif work.target >= 0:
-        gl.store(_passed(passed, work.target, share), state)
+        pass_state(passed, work.target, state, share)
         if work.marks & RELAYS != 0:
             role_barrier()
             gl.atomic_xchg(_flag(table, work.target, share, C), 1, sem="release")
