@@ -131,7 +131,7 @@ def join_blocks(system: gl.tensor, scratch: Scratch, result) -> None:
 
 
 @jit
-def in_fp16(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def in_fp16(x: gl.tensor, RESULT: gl.constexpr = SQUARE) -> tuple[gl.tensor, gl.tensor]:
     """`x` as an operand for the inverse, and the factors that restore the product's rows."""
     down, up = fp16_scales(gl.sum(magnitude(x), 1))  # sums issue twice as fast as maxima
-    return operand(x * down[:, None], gl.float16, SQUARE), up[:, None]
+    return operand(x * down[:, None], gl.float16, RESULT), up[:, None]

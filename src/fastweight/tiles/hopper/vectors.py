@@ -5,13 +5,13 @@ lets it read four at once. Products keep shared memory busy, so every load count
 """
 
 from fastweight.tiles.hopper.names import gl, jit
-from fastweight.tiles.hopper.wgmma import SQUARE
+from fastweight.tiles.hopper.wgmma import SQUARE, TWO_SQUARES
 
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_COLUMNS = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[1], [2], [16], [32]], [[4], [8], [0], [0], [0]], [[0], [0]], [], [64]
-    )
+_REGISTERS, _LANES = [[1], [2], [16], [32]], [[4], [8], [0], [0], [0]]
+_OF_ONE, _OF_TWO = (  # warpgroups
+    gl.constexpr(gl.DistributedLinearLayout(_REGISTERS, _LANES, [[0]] * bits, [], [64]))
+    for bits in (2, 3)
 )
 
 
@@ -21,9 +21,11 @@ def store_columns(vector, x: gl.tensor) -> None:
 
 
 @jit
-def load_columns(vector) -> gl.tensor:
-    x = vector.load(_COLUMNS).reshape(4, 4, 2, 2).permute(0, 2, 1, 3).reshape(64)
-    return gl.convert_layout(x, gl.SliceLayout(0, SQUARE), assert_trivial=True)
+def load_columns(vector, TWO: gl.constexpr = False) -> gl.tensor:
+    """Those of a square, or of `TWO_SQUARES`."""
+    x = vector.load(_OF_TWO if TWO else _OF_ONE).reshape(4, 4, 2, 2).permute(0, 2, 1, 3)
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, TWO_SQUARES if TWO else SQUARE)
+    return gl.convert_layout(x.reshape(64), COLUMNS, assert_trivial=True)
 
 
 @jit

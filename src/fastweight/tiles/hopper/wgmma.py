@@ -11,6 +11,10 @@ Shared: TypeAlias = gl.shared_memory_descriptor
 
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # [64, 64]
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))  # [64, 128]
+# Those of a role with two warpgroups, each of which has half of the rows or of the columns.
+TWO_SQUARES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))  # [128, 64]
+TWO_WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))  # [128, 128]
+SIDE_BY_SIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [64, 128]
 TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))  # 16-bit numbers in shared memory
 
 
@@ -52,9 +56,10 @@ def operand(x: gl.tensor, dtype: gl.constexpr, RESULT: gl.constexpr) -> gl.tenso
 
 
 @jit
-def start(a, b):
+def start(a, b, RESULT: gl.constexpr = None):
     """Start `a @ b`, for `b` in shared memory. The operands must not change until `finish`."""
-    unused = gl.full([64, b.shape[1]], 0, gl.float32, SQUARE if b.shape[1] == 64 else WIDE)
+    LAYOUT: gl.constexpr = (SQUARE if b.shape[1] == 64 else WIDE) if RESULT is None else RESULT
+    unused = gl.full([a.shape[0], b.shape[1]], 0, gl.float32, LAYOUT)
     return warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
 
 

@@ -98,6 +98,6 @@ def choose_variants(layer: Layer, backward: bool, keeps: bool) -> Variants:
         maps=_maps_variant(of_maps),
         chain=Variant(replace(shared, chain_rows=rows), rows // 4),
         scans={carriers: _scan_variant(of_maps, carriers) for carriers in (WIDE, NARROW)},
-        gradients=Variant(replace(base, role_registers=(168, 168, 40, 40, 40, 40)), 4, 128),
+        gradients=Variant(replace(base, role_registers=(176, 32, 32, 32, 32)), 4, 128),
         norms=Variant(shared, 4),
     )

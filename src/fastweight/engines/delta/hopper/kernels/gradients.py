@@ -1,11 +1,11 @@
 """The kernel for dq, dk, dg and dbeta, with all its roles and mbarriers.
 
     _load ─ k, v, B → _rebuild ─ Z ─┬→ _pair_tokens ─ gradients of K Qᵀ and K Kᵀ ─┐
-      └── q, dO, dV, dS' → both     └─ S ──────────────────────────→ _meet_states ─ dq, dk ─┐
-    _weigh ─ factors → all three ─ sums ─────────────────────────────────────────→ _finish →
+      └── q, dO, dV, dS' → both     └─ S ──────────────────────────→ _meet_states ─ dq, dk → _store
+    _weigh ─ factors → all three ─ sums → _finish
 
-A CTA takes one value head forwards in time, and iteration `i` takes one chunk. Two warpgroups each
-`_rebuild` half of the state's value channels, and then `_meet_states` for half of its key channels.
+A CTA takes one value head forwards in time, and iteration `i` takes one chunk. `_rebuild` and
+`_meet_states` are one role of two warpgroups, as two copies would not fit the instruction cache.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,7 @@ from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import mbarriers, wgmma
 from fastweight.tiles.hopper.instructions import add_now, pinned, times_now, widened
 from fastweight.tiles.hopper.inverse import in_fp16
-from fastweight.tiles.hopper.mbarriers import FIRST, SECOND, stage_of
+from fastweight.tiles.hopper.mbarriers import stage_of
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, role_barrier, tma, tma_load
 from fastweight.tiles.hopper.tma import (
     add_chunk,
@@ -46,8 +46,10 @@ from fastweight.tiles.hopper.tma import (
 )
 from fastweight.tiles.hopper.vectors import load_columns, new_vectors, store_columns, vector_of
 from fastweight.tiles.hopper.wgmma import (
+    SIDE_BY_SIDE,
     SQUARE,
-    WIDE,
+    TWO_SQUARES,
+    TWO_WIDE,
     Shared,
     column_index,
     on_or_below,
@@ -64,12 +66,23 @@ _GATE, _BETA, _KEY_NORM, _QUERY_NORM = map(gl.constexpr, range(4))
 _READ_QUERY, _READ_KEY, _LEFT, _CARRY = map(gl.constexpr, range(4, 8))  # `_LEFT` lacks beta
 # Those on columns, in the order of `store_columns`:
 _READ_AT, _KEY_READER, _QUERY_READER, _KEY_READS, _WRITES = map(gl.constexpr, range(8, 13))
-# The sums of `kernels.workspace`. Those over channels have a row for each half.
-_FEEDS_TOKENS, _READS_STATE, _FEEDS_STATE, _CARRIED = map(gl.constexpr, (13, 14, 16, 18))
-_GIVEN = gl.constexpr(20)  # the paths from a token into later ones
-_VECTORS, _STAGES = gl.constexpr(21), gl.constexpr(3)
+_FEEDS_TOKENS = gl.constexpr(13)  # a sum of `kernels.workspace`
+_GIVEN = gl.constexpr(14)  # the paths from a token into later ones
+_VECTORS, _STAGES = gl.constexpr(15), gl.constexpr(3)
+# Sums over channels, with a row for each half. The last two are of dq with q and of dk with k.
+_READS_STATE, _FEEDS_STATE, _CARRIED, _ALONG_QUERY, _ALONG_KEY = map(gl.constexpr, range(5))
+_SUMS = gl.constexpr(5)
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_BOTH_HALVES = gl.constexpr(  # of the rows that a thread has in `SIDE_BY_SIDE`
+    gl.DistributedLinearLayout(
+        [[8, 0], [0, 1]],
+        [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]],
+        [[16, 0], [32, 0], [0, 0]],
+        [],
+        [64, 2],
+    )
+)
 _ONE_ROW = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [1, 1], [1, 0]))
 
 
@@ -84,7 +97,7 @@ class Tiles(NamedTuple):
     d_state: Shared
     d_grams: Shared  # the gradients of K Qᵀ and K Kᵀ, by writer and reader
     vectors: Shared
-    dots: Shared  # of dq with q and of dk with k, by halves
+    sums: Shared
     taken: Shared  # the paths into a token from earlier ones, summed in each warp
 
 
@@ -101,7 +114,6 @@ class Barriers(NamedTuple):
     query_full: Shared
     grams_full: Shared
     spent: Shared  # dO, dV, Z and S, and in `_pair_tokens` k
-    dots_full: Shared  # between the halves, for the gradient of the norms
     results_full: Shared  # dq, dk and the sums are there, and q is spent
     keys_empty: Shared  # dq and dk have left
     sums_empty: Shared  # and so are the factors
@@ -120,7 +132,7 @@ def _new_tiles(dtype: gl.constexpr) -> Tiles:
         d_state=shared_tiles(dtype, 1, 128, 128),
         d_grams=shared_tiles(dtype, 2, 64, 64),
         vectors=new_vectors(_STAGES, _VECTORS),
-        dots=new_vectors(1, 4),
+        sums=gl.allocate_shared_memory(gl.float32, [_STAGES * _SUMS, 2, 64], _PLAIN),
         taken=gl.allocate_shared_memory(gl.float32, [_STAGES, 4, 64], _PLAIN),
     )
 
@@ -132,14 +144,13 @@ def _new_barriers() -> Barriers:
         keys_full=mbarriers.new_ring(2, 1),
         inverse_full=mbarriers.new_ring(1, 1),
         d_state_full=mbarriers.new_ring(1, 1),
-        errors_full=mbarriers.new_ring(1, 2),
-        d_state_empty=mbarriers.new_ring(1, 2),
+        errors_full=mbarriers.new_ring(1, 1),
+        d_state_empty=mbarriers.new_ring(1, 1),
         gradients_full=mbarriers.new_ring(1, 1),
         query_full=mbarriers.new_ring(1, 1),
         grams_full=mbarriers.new_ring(1, 1),
-        spent=mbarriers.new_ring(1, 3),
-        dots_full=mbarriers.new_ring(1, 2),
-        results_full=mbarriers.new_ring(_STAGES, 3),
+        spent=mbarriers.new_ring(1, 2),
+        results_full=mbarriers.new_ring(_STAGES, 2),
         keys_empty=mbarriers.new_ring(2, 1),
         sums_empty=mbarriers.new_ring(_STAGES, 1),
     )
@@ -157,19 +168,18 @@ def _vector(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr):
 
 
 @jit
-def _by_row(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
-    return _vector(tiles, i, ROW).load(gl.SliceLayout(1, SQUARE))
+def _by_row(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return _vector(tiles, i, ROW).load(gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @jit
-def _by_column(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
-    return load_columns(_vector(tiles, i, ROW))[None, :]
+def _by_column(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr, TWO: gl.constexpr = False):
+    return load_columns(_vector(tiles, i, ROW), TWO)[None, :]
 
 
 @jit
-def _half(tile, HALF: gl.constexpr):
-    """Of its columns."""
-    return tile.slice(64 * HALF, 64, dim=1)
+def _halves(tiles: Tiles, i: gl.tensor, SUM: gl.constexpr):
+    return vector_of(tiles.sums, i, SUM, _SUMS)
 
 
 @jit
@@ -267,8 +277,8 @@ def _sum(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def _sum_of_halves(tiles: Tiles, i: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
-    return _sum(tiles, i, ROW) + _sum(tiles, i, ROW + 1)
+def _total(parts) -> gl.tensor:
+    return gl.sum(parts.load(_ONE_ROW), 0, keep_dims=True)
 
 
 @jit
@@ -276,57 +286,68 @@ def _finish(
     tiles: Tiles,
     barriers: Barriers,
     roster: Roster,
-    table,
     gates: Gates,
     sequences: Sequences,
-    dq: Strided,
-    dk: Strided,
     dg: Scalars,
     d_beta: Scalars,
     d_parameters,
-    TURN: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """One warp, for every other iteration. It stores all results, and frees their stages.
-
-    Heads that share q and k add their gradients in order, each after the CTA before it.
-    """
-    d_queries, d_keys = describe_chunks(dq, 128), describe_chunks(dk, 128)
-    token, rank = column_index(64, _ONE_ROW)[None, :], roster.member % C.summed
-    flag = flag_at(table, GRADIENTS, gl.program_id(0), TURN)
-    before = 0
+    """One warp."""
+    i = 0
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        for chunk in range((before ^ TURN) & 1, count_chunks(work), 2):
-            i, span, key_head = before + chunk, chunk_of(work, chunk), work.head // C.summed
+        for chunk in range(count_chunks(work)):
             mbarriers.wait(barriers.results_full, i)
-            if C.summed == 1 or rank == 0:
+            sums = Sums(
+                crossing=tl.cumsum(_sum(tiles, i, _GIVEN) - _total(stage_of(tiles.taken, i)), 1),
+                reads_state=_total(_halves(tiles, i, _READS_STATE)),
+                feeds_tokens=_sum(tiles, i, _FEEDS_TOKENS),
+                feeds_state=_total(_halves(tiles, i, _FEEDS_STATE)),
+                carried=gl.sum(_total(_halves(tiles, i, _CARRIED)), 1, keep_dims=True),
+            )
+            mbarriers.arrive(barriers.sums_empty, i)
+            span, head = chunk_of(work, chunk), gl.full([1, 1], 0, gl.int32, _ONE_ROW) + work.head
+            token = pinned(column_index(64, _ONE_ROW))[None, :]  # or its addresses would spill
+            finish_gates(gates, sequences, span, head, token, sums, dg, d_beta, d_parameters, C)
+            i += 1
+
+
+@jit
+def _store(
+    tiles: Tiles,
+    barriers: Barriers,
+    roster: Roster,
+    table,
+    dq: Strided,
+    dk: Strided,
+    sequences: Sequences,
+    C: gl.constexpr,
+) -> None:
+    """A TMA warp. Heads that share q and k add their gradients in order, each after the last."""
+    d_queries, d_keys = describe_chunks(dq, 128), describe_chunks(dk, 128)
+    rank, flag = roster.member % C.summed, flag_at(table, GRADIENTS, gl.program_id(0), 0)
+    i, ready = gl.to_tensor(0), gl.to_tensor(0)
+    for index in range(roster.works):
+        work = load_work(roster, index, sequences)
+        for chunk in range(count_chunks(work)):
+            span, key_head = chunk_of(work, chunk), work.head // C.summed
+            mbarriers.wait(barriers.results_full, i)
+            if rank == 0:
                 store_chunk(d_queries, span, key_head, 0, stage_of(tiles.errors, i))
                 store_chunk(d_keys, span, key_head, 0, stage_of(tiles.key, i))
-            else:
-                is_missing = i >= 0
-                while is_missing:
-                    is_missing = gl.atomic_add(flag - 2, 0, sem="acquire") <= i
+            elif C.summed > 1:
+                while ready <= i:  # TMA adds in the L2 cache. To acquire would only flush the L1
+                    ready = gl.atomic_add(flag - 2, 0, sem="relaxed")
                 settle_stores()
                 add_chunk(d_queries, span, key_head, stage_of(tiles.errors, i))
                 add_chunk(d_keys, span, key_head, stage_of(tiles.key, i))
             tma.store_wait(0)
             mbarriers.arrive(barriers.keys_empty, i)
-            if C.summed > 1 and rank < C.summed - 1:
+            i += 1
+            if rank < C.summed - 1:
                 settle_stores()
-                gl.atomic_xchg(flag, i + 1, sem="release")
-            taken = gl.sum(stage_of(tiles.taken, i).load(_ONE_ROW), 0, keep_dims=True)
-            sums = Sums(
-                crossing=tl.cumsum(_sum(tiles, i, _GIVEN) - taken, 1),
-                reads_state=_sum_of_halves(tiles, i, _READS_STATE),
-                feeds_tokens=_sum(tiles, i, _FEEDS_TOKENS),
-                feeds_state=_sum_of_halves(tiles, i, _FEEDS_STATE),
-                carried=gl.sum(_sum_of_halves(tiles, i, _CARRIED), 1, keep_dims=True),
-            )
-            mbarriers.arrive(barriers.sums_empty, i)
-            head = gl.full([1, 1], 0, gl.int32, _ONE_ROW) + work.head
-            finish_gates(gates, sequences, span, head, token, sums, dg, d_beta, d_parameters, C)
-        before += count_chunks(work)
+                gl.atomic_xchg(flag, i, sem="release")
 
 
 @jit
@@ -337,10 +358,10 @@ def _pair_tokens(
     for i in range(roster.chunks):
         errors, keys = stage_of(tiles.errors, i), stage_of(tiles.key, i)
         mbarriers.wait(barriers.factors_full, i)
-        reach = gl.exp2(_by_column(tiles, i, _READ_AT) - _by_row(tiles, i, _GATE)[:, None])
+        reach = gl.exp2(_by_column(tiles, i, _READ_AT) - _by_row(tiles, i, _GATE, SQUARE))
         reach = pinned(gl.where(on_or_below(1), 0.0, reach))
-        writer = _by_row(tiles, i, _KEY_NORM) if C.normalize else 1.0
-        weight = (_by_row(tiles, i, _BETA) * writer)[:, None]
+        writer = _by_row(tiles, i, _KEY_NORM, SQUARE) if C.normalize else 1.0
+        weight = _by_row(tiles, i, _BETA, SQUARE) * writer
         mbarriers.wait(barriers.gradients_full, i)
         mbarriers.wait(barriers.errors_full, i)  # and so the last grams are spent
         by_query = wgmma.start(errors, transposed(_unhoisted(tiles.d_out)))
@@ -362,7 +383,7 @@ def _pair_tokens(
         by_query = times_now(by_query, gl.to_tensor(scale))
         paths = by_query * wgmma.finish(started) - paths
         mbarriers.arrive(barriers.spent, i)
-        _vector(tiles, i, _FEEDS_TOKENS).store(gl.sum(paths, 1) * writer)
+        _vector(tiles, i, _FEEDS_TOKENS).store((gl.sum(paths, 1)[:, None] * writer).reshape(64))
         paths = gl.where(on_or_below(), 0.0, paths * weight)
         _vector(tiles, i, _GIVEN).store(gl.sum(paths, 1))
         stage_of(tiles.taken, i).store(gl.sum(paths.reshape(4, 16, 64), 1))
@@ -370,129 +391,102 @@ def _pair_tokens(
 
 
 @jit
-def _by_thread(terms: gl.tensor) -> gl.tensor:
-    """The sums of a square's rows in each of the four threads that share one."""
-    return pinned(gl.sum(gl.sum(terms.reshape(64, terms.shape[1] // 8, 4, 2), 3), 1))
-
-
-@jit
 def _dot(x: gl.tensor, tile) -> gl.tensor:
-    return _by_thread(x * widened(tile.load(SQUARE)))
+    """The rows of `x` times those of a tile, summed over each half of the channels."""
+    return gl.sum((x * widened(tile.load(SIDE_BY_SIDE))).reshape(64, 2, 64), 2)
 
 
 @jit
-def _across_threads(sums: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, SQUARE), assert_trivial=True)
+def _times(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """Those sums by some factors on rows, as a row for each half."""
+    LAYOUT: gl.constexpr = sums.type.layout
+    return (sums * gl.convert_layout(factors, LAYOUT, assert_trivial=True)).permute(1, 0)
 
 
 @jit
-def _overlap(state: gl.tensor, d_state) -> gl.tensor:
-    """The terms of `sum(state * d_state)`, half of the keys at a time."""
-    low, high = state.reshape(64, 2, 64).permute(0, 2, 1).split()
-    low = _dot(gl.convert_layout(low, SQUARE, assert_trivial=True), _half(d_state, 0))
-    return low + _dot(gl.convert_layout(high, SQUARE, assert_trivial=True), _half(d_state, 1))
-
-
-@jit
-def _rebuild(state: gl.tensor, tiles: Tiles, barriers: Barriers, i: gl.tensor, HALF: gl.constexpr):
-    """A carrier's step of the forward pass. It leaves S and Z in tiles, and starts the next S."""
+def _rebuild(state: gl.tensor, tiles: Tiles, barriers: Barriers, i: gl.tensor):
+    """The carriers' step of the forward pass. It leaves S and Z in tiles, and starts the next S."""
     dtype: gl.constexpr = tiles.key.dtype
-    key = stage_of(tiles.key, i)
-    tile = transposed(_half(stage_of(tiles.errors, i), HALF))
+    key, tile = stage_of(tiles.key, i), transposed(stage_of(tiles.errors, i))
     mbarriers.wait(barriers.factors_full, i)
     mbarriers.wait(barriers.keys_full, i)
     rounded = state.to(dtype)
-    read = wgmma.start(operand(rounded, dtype, SQUARE), transposed(key))
-    tiles.state.index(0).slice(64 * HALF, 64).store(rounded)
+    read = wgmma.start(operand(rounded, dtype, TWO_SQUARES), transposed(key), TWO_SQUARES)
+    tiles.state.index(0).store(rounded)
     read = wgmma.finish(read)
-    residual, up = in_fp16(widened(tile.load(SQUARE)) - read * _by_column(tiles, i, _KEY_READS))
+    residual = widened(tile.load(TWO_SQUARES)) - read * _by_column(tiles, i, _KEY_READS, True)
+    residual, up = in_fp16(residual, TWO_SQUARES)
 
     mbarriers.wait(barriers.inverse_full, i)
-    errors = wgmma.start(residual, transposed(_unhoisted(tiles.inverse)))
+    errors = wgmma.start(residual, transposed(_unhoisted(tiles.inverse)), TWO_SQUARES)
     mbarriers.wait(barriers.d_state_full, i)
-    carried = _overlap(state, tiles.d_state.index(0).slice(64 * HALF, 64))
-    _vector(tiles, i, _CARRIED + HALF).store(_across_threads(carried))
-    writes = _by_column(tiles, i, _WRITES)
-    carry = _vector(tiles, i, _CARRY).slice(0, 1).load(gl.SliceLayout(1, WIDE))[:, None]
+    carried = gl.sum(state * widened(tiles.d_state.index(0).load(TWO_WIDE)), 1)
+    _halves(tiles, i, _CARRIED).store(carried.reshape(2, 64))
+    writes = _by_column(tiles, i, _WRITES, True)
+    carry = _vector(tiles, i, _CARRY).slice(0, 1).load(gl.SliceLayout(1, TWO_WIDE))[:, None]
     errors = wgmma.finish(errors) * up
     tile.store(errors.to(dtype))
-    written = operand(pinned((errors * writes).to(dtype)), dtype, WIDE)
+    written = operand(pinned((errors * writes).to(dtype)), dtype, TWO_WIDE)
     advanced = wgmma.start_add(written, key, times_now(state, carry))
     mbarriers.fence_and_arrive(barriers.errors_full, i)
     return advanced
 
 
 @jit
-def _along_rows(
-    tiles: Tiles, rows, i: gl.tensor, NORM: gl.constexpr, DOTS: gl.constexpr
-) -> gl.tensor:
+def _along_rows(tiles: Tiles, rows, i: gl.tensor, NORM: gl.constexpr, SUM: gl.constexpr):
     """What a gradient has too much, as it was taken with the norm factor held constant."""
-    ROWS: gl.constexpr = gl.SliceLayout(1, SQUARE)
-    dots = tiles.dots.index(DOTS).load(ROWS) + tiles.dots.index(DOTS + 1).load(ROWS)
-    norm = _by_row(tiles, i, NORM)
-    return widened(rows.load(SQUARE)) * (dots * norm * norm)[:, None]
+    halves, norm = _halves(tiles, i, SUM), _by_row(tiles, i, NORM, SIDE_BY_SIDE)
+    dots = halves.permute((1, 0)).load(_BOTH_HALVES)
+    dots = gl.convert_layout(gl.sum(dots, 1), gl.SliceLayout(1, SIDE_BY_SIDE), assert_trivial=True)
+    return widened(rows.load(SIDE_BY_SIDE)) * (dots[:, None] * norm * norm)
 
 
 @jit
-def _through(values, states, HALF: gl.constexpr):
-    """Start `[tokens, values]` times half of a state's keys."""
-    return wgmma.start(values, _half(_unhoisted(states), HALF))
+def _through(values, states):
+    """Start `[tokens, values]` times a state."""
+    return wgmma.start(values, _unhoisted(states), SIDE_BY_SIDE)
 
 
 @jit
-def _meet_states(
-    state,
-    tiles: Tiles,
-    barriers: Barriers,
-    i: gl.tensor,
-    HALF: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tensor:
+def _meet_states(state, tiles: Tiles, barriers: Barriers, i: gl.tensor, C: gl.constexpr):
     """The paths through states, and then dq and dk. It returns the finished state."""
-    errors, keys = stage_of(tiles.errors, i), _half(stage_of(tiles.key, i), HALF)
-    mbarriers.wait(barriers.errors_full, i)
-    state, d_key = wgmma.finish_both(state, _through(errors, tiles.d_state, HALF))
+    errors, keys = stage_of(tiles.errors, i), stage_of(tiles.key, i)
+    state, d_key = wgmma.finish_both(state, _through(errors, tiles.d_state))
     mbarriers.wait(barriers.gradients_full, i)
-    read = _through(_unhoisted(tiles.dv), tiles.state, HALF)
+    read = _through(_unhoisted(tiles.dv), tiles.state)
     mbarriers.arrive(barriers.d_state_empty, i)
-    feeds = _across_threads(_dot(d_key, keys)) * _by_row(tiles, i, _LEFT)
-    _vector(tiles, i, _FEEDS_STATE + HALF).store(feeds)
-    write = _by_row(tiles, i, _LEFT) * _by_row(tiles, i, _BETA)
-    d_key, read_key = times_now(d_key, write[:, None]), _by_row(tiles, i, _READ_KEY)
+    left = _by_row(tiles, i, _LEFT, SIDE_BY_SIDE)
+    _halves(tiles, i, _FEEDS_STATE).store(_times(_dot(d_key, keys), left))
+    d_key = times_now(d_key, left * _by_row(tiles, i, _BETA, SIDE_BY_SIDE))
+    read_key = _by_row(tiles, i, _READ_KEY, SIDE_BY_SIDE)
     read = wgmma.finish(read)
-    reads = _across_threads(_dot(read, keys)) * read_key
-    d_key = add_now(d_key, read, read_key[:, None])
+    reads = _times(_dot(read, keys), read_key)
+    d_key = add_now(d_key, read, read_key)
 
     mbarriers.wait(barriers.query_full, i)
-    d_query = _through(_unhoisted(tiles.d_out), tiles.state, HALF)
-    queries, read_query = _half(_unhoisted(tiles.query), HALF), _by_row(tiles, i, _READ_QUERY)
+    d_query = _through(_unhoisted(tiles.d_out), tiles.state)
+    queries, read_query = _unhoisted(tiles.query), _by_row(tiles, i, _READ_QUERY, SIDE_BY_SIDE)
     d_query = wgmma.finish(d_query)
     d_key_query, d_key_key = _unhoisted(tiles.d_grams, 0), _unhoisted(tiles.d_grams, 1)
     mbarriers.wait(barriers.grams_full, i)
     d_key = wgmma.start_add(d_key_query, queries, d_key)
     d_key = wgmma.start_add(d_key_key, keys, d_key)
     d_key = wgmma.start_add(transposed(d_key_key), keys, d_key)
-    reads += _across_threads(_dot(d_query, queries)) * read_query
-    _vector(tiles, i, _READS_STATE + HALF).store(reads)
+    _halves(tiles, i, _READS_STATE).store(reads + _times(_dot(d_query, queries), read_query))
     mbarriers.arrive(barriers.spent, i)
-    d_query = times_now(d_query, read_query[:, None])
-    d_query = wgmma.start_add(transposed(d_key_query), keys, d_query)
+    d_query = wgmma.start_add(transposed(d_key_query), keys, times_now(d_query, read_query))
     d_query, d_key = wgmma.finish_both(d_query, d_key)
 
     if C.normalize:
-        by_query, by_key = _dot(d_query, queries), _dot(d_key, keys)
-        by_query, by_key = _across_threads(by_query), _across_threads(by_key)
-        tiles.dots.index(HALF).store(by_query)
-        tiles.dots.index(2 + HALF).store(by_key)
-        mbarriers.arrive(barriers.dots_full, i)
-        mbarriers.wait(barriers.dots_full, i)
-        d_query -= _along_rows(tiles, queries, i, _QUERY_NORM, 0)
-    else:
-        role_barrier()  # each warp's wgmmas read all keys
+        _halves(tiles, i, _ALONG_QUERY).store(_dot(d_query, queries).permute(1, 0))
+        _halves(tiles, i, _ALONG_KEY).store(_dot(d_key, keys).permute(1, 0))
+    role_barrier()  # each warp's wgmmas read all keys
     mbarriers.wait(barriers.spent, i)
-    _half(errors, HALF).store(d_query.to(keys.dtype))
     if C.normalize:
-        d_key -= _along_rows(tiles, keys, i, _KEY_NORM, 2)
+        d_query -= _along_rows(tiles, queries, i, _QUERY_NORM, _ALONG_QUERY)
+    errors.store(d_query.to(keys.dtype))
+    if C.normalize:
+        d_key -= _along_rows(tiles, keys, i, _KEY_NORM, _ALONG_KEY)
     keys.store(d_key.to(keys.dtype))
     mbarriers.fence_and_arrive(barriers.results_full, i)
     return state
@@ -507,18 +501,16 @@ def _carry(
     kept,
     initial: Strided | None,
     sequences: Sequences,
-    HALF: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A warpgroup."""
-    first = gl.to_tensor(0)
+    """Two warpgroups."""
+    first, rows = gl.to_tensor(0), gl.arange(0, 128, gl.SliceLayout(1, TWO_WIDE))
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        share, end = Share(work, gl.to_tensor(64 * HALF)), first + count_chunks(work)
+        share, end = Share(work, gl.to_tensor(0), rows), first + count_chunks(work)
         state = first_state(initial, work.sequence, table, kept, share, C)
         for i in range(first, end):
-            started = _rebuild(state, tiles, barriers, i, HALF)
-            state = _meet_states(started, tiles, barriers, i, HALF, C)
+            state = _meet_states(_rebuild(state, tiles, barriers, i), tiles, barriers, i, C)
         first = end
 
 
@@ -552,16 +544,13 @@ def fused_gradients(
     gl.warp_specialize(
         [
             (_pair_tokens, (tiles, barriers, roster, scale, C)),
-            (_carry, (tiles, barriers, roster, table, kept, initial, sequences, FIRST, C)),
-            (_carry, (tiles, barriers, roster, table, kept, initial, sequences, SECOND, C)),
+            (_carry, (tiles, barriers, roster, table, kept, initial, sequences, C)),
             (_load, (tiles, barriers, roster, q, k, v, d_out, dv, inverses, leaving, initial,
                      sequences, C)),
             (_weigh, (tiles, barriers, roster, gates, norms, sequences, scale, C)),
-            (_finish, (tiles, barriers, roster, table, gates, sequences, dq, dk, dg, d_beta,
-                       d_parameters, FIRST, C)),
-            (_finish, (tiles, barriers, roster, table, gates, sequences, dq, dk, dg, d_beta,
-                       d_parameters, SECOND, C)),
+            (_store, (tiles, barriers, roster, table, dq, dk, sequences, C)),
+            (_finish, (tiles, barriers, roster, gates, sequences, dg, d_beta, d_parameters, C)),
         ],
-        [4, 4, 1, 1, 1, 1],
+        [8, 1, 1, 1, 1],
         C.role_registers,
     )  # fmt: skip

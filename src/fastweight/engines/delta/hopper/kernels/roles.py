@@ -46,7 +46,15 @@ from fastweight.tiles.hopper.mbarriers import FIRST, SECOND
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_store
 from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
 from fastweight.tiles.hopper.vectors import load_columns, new_vectors, store_columns, vector_of
-from fastweight.tiles.hopper.wgmma import SQUARE, WIDE, Shared, operand, shared_tiles, transposed
+from fastweight.tiles.hopper.wgmma import (
+    SQUARE,
+    WIDE,
+    Shared,
+    operand,
+    row_index,
+    shared_tiles,
+    transposed,
+)
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.strided import Strided
@@ -528,7 +536,7 @@ def _carry(
     roster, first = pipeline.roster, gl.to_tensor(0)
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        share = Share(work, work.column + 64 * CARRIER)
+        share = Share(work, work.column + 64 * CARRIER, row_index(WIDE))
         source, target, end = work.sequence, work.sequence, first + count_chunks(work)
         pause, spacing = work.pause, work.spacing
         if slots is not None:

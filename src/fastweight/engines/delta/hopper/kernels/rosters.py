@@ -74,7 +74,7 @@ def header_at(table, kind: tl.tensor, gang: tl.tensor):
 def flag_at(table, kind: tl.tensor, index: tl.tensor, half: tl.tensor):
     """A scan sets it once half of a relayed state's rows are written.
 
-    A CTA of the gradients counts in it the even or the odd chunks whose dq and dk it has stored.
+    A CTA of the gradients counts in it the chunks whose dq and dk it has stored.
     """
     return table + _FLAGS + (kind * MOST_CTAS + index) * 2 + half
 

@@ -17,7 +17,7 @@ from fastweight.engines.delta.hopper.kernels.rosters import (
 from fastweight.tiles.hopper.instructions import pinned
 from fastweight.tiles.hopper.names import gl, jit, role_barrier
 from fastweight.tiles.hopper.tma import describe_rows
-from fastweight.tiles.hopper.wgmma import WIDE, column_index, row_index
+from fastweight.tiles.hopper.wgmma import TWO_WIDE, WIDE, column_index
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.strided import Strided, row_address, row_stride
@@ -34,11 +34,17 @@ class Share(NamedTuple):
 
     work: Work
     column: gl.tensor  # its first value channel
+    rows: gl.tensor  # of its state, from 0
 
 
 @jit
 def describe_leaving(leaving: Leaving, ROWS: gl.constexpr, C: gl.constexpr):
     return describe_rows(leaving.data, small(leaving.rows) * C.value_heads * 128, ROWS, 128)
+
+
+@jit
+def _keys(share: Share) -> gl.tensor:
+    return column_index(128, WIDE if share.rows.shape[0] == 64 else TWO_WIDE)
 
 
 @jit
@@ -48,7 +54,7 @@ def _in_states(states: Strided, row: gl.tensor, share: Share, C: gl.constexpr):
         row_address(states, row, 0, share.work.head),
         pinned(row_stride(states) // states.unit),
     )
-    value, key = share.column + row_index(WIDE)[:, None], column_index(128, WIDE)[None, :]
+    value, key = share.column + share.rows[:, None], _keys(share)[None, :]
     stride *= states.unit
     return origin + (value * stride + key if C.state_v_first else key * stride + value)
 
@@ -80,8 +86,7 @@ def prefetch_state(given: Strided, slots: Slots | None, sequences: Sequences, wo
 
 @jit
 def _passed(passed, state: gl.tensor, share: Share):
-    rows = (share.column & 64) + row_index(WIDE)
-    return passed_cells(passed, state, rows, column_index(128, WIDE))
+    return passed_cells(passed, state, (share.column & 64) + share.rows, _keys(share))
 
 
 @jit
@@ -102,7 +107,8 @@ def first_state(
 
     A gang waits only for the one before it, which the GPU has started first.
     """
-    state, work = gl.zeros([64, 128], gl.float32, WIDE), share.work
+    ROWS: gl.constexpr = share.rows.shape[0]
+    state, work = gl.zeros([ROWS, 128], gl.float32, WIDE if ROWS == 64 else TWO_WIDE), share.work
     if work.source >= 0:
         is_missing = work.marks & WAITS != 0
         while is_missing:
@@ -110,8 +116,8 @@ def first_state(
         state = gl.load(_passed(passed, work.source, share), cache_modifier=".cg")
     else:
         if C.maps:
-            keys = share.column - 128 + row_index(WIDE)
-            state = gl.where(keys[:, None] == column_index(128, WIDE)[None, :], 1.0, state)
+            keys = share.column - 128 + share.rows
+            state = gl.where(keys[:, None] == _keys(share)[None, :], 1.0, state)
         if given is not None:
             if (work.source == OF_CALLER) & (row >= 0):
                 state = load_state(given, row, share, C)
@@ -133,7 +139,7 @@ def leave_last_state(
 ) -> None:
     work = share.work
     if C.maps and (work.target >= 0) & (share.column >= 128) & (work.marks & RELAYS == 0):
-        rows, keys = (share.column & 64) + row_index(WIDE), column_index(128, WIDE)
+        rows, keys = (share.column & 64) + share.rows, _keys(share)
         high = state.to(gl.bfloat16)
         gl.store(transition_cells(passed, work.target, rows, keys, 0), high)
         gl.store(transition_cells(passed, work.target, rows, keys, 1), state - high)
