@@ -5,16 +5,26 @@ import sys
 
 import pytest
 import torch
-from support.helpers import HAS_HOPPER, ON_GPU, assert_accurate, assert_identical, make, run
+from support.helpers import (
+    HAS_HOPPER,
+    ON_GPU,
+    assert_accurate,
+    assert_identical,
+    make,
+    run,
+    with_spare_tokens,
+)
+from torch._subclasses import FakeTensorMode
 
 pytest.importorskip("triton")
 
 from delta.test_memory import run_guarded
 
 from fastweight import chunk_gated_delta_rule, use_backend
+from fastweight.engines.delta import operator
 from fastweight.engines.delta.hopper import backend
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
-from fastweight.engines.delta.hopper.schedule import Load, Schedule, schedule_scans, size_slabs
+from fastweight.engines.delta.hopper.schedule import Load, Schedule, schedule_scans
 from fastweight.runtime import backends, compile, plan
 from fastweight.runtime.device import TARGETS
 from fastweight.testing.check import backend_for
@@ -30,12 +40,8 @@ def cut(width, parts):
     return Schedule((width,), cuts=12, least_parts=parts)
 
 
-def force_schedule(monkeypatch, schedule, slabs=1, processors=4):
-    def size(load, group, _):
-        return -(-load.heads // group // slabs) * group if load.backward else load.heads
-
+def force_schedule(monkeypatch, schedule, processors=4):
     monkeypatch.setattr(backend, "schedule_scans", lambda _: schedule)
-    monkeypatch.setattr(backend, "size_slabs", size)
     monkeypatch.setattr(backend, "multiprocessors_of", lambda _: processors)
     plan.forget_plans()
 
@@ -104,10 +110,44 @@ def test_cuts_of_bad_offsets_stay_in_bounds(force, offsets):
     assert run_guarded(arguments)["o"].shape == arguments["v"].shape
 
 
-@pytest.mark.parametrize("heads", [emulated((3, 3)), emulated((2, 4)), (2, 6)])
-def test_two_slabs(force, heads):
-    force(cut(WIDE, 2), slabs=2)
-    assert_accurate(make([130, 3] if ON_GPU else [70], heads))
+@pytest.mark.parametrize("heads", [emulated((3, 3)), (2, 4), emulated((1, 6)), (2, 8), (1, 5)])
+def test_heads_add_up_their_gradients_of_q_and_k(force, heads):
+    force(cut(WIDE, 2), processors=12)
+    assert_accurate(with_spare_tokens(make([130, 3] if ON_GPU else [70], heads), 3))
+
+
+@pytest.mark.emulated
+def test_the_gradients_need_no_kept_states(force, monkeypatch):
+    """Another back end may have run the forward pass, or it was a released operator's."""
+    force(Schedule((WIDE,)), processors=6)
+    arguments = make([200, 70])
+    expected = run(arguments)
+    with monkeypatch.context() as patches:
+        patches.setattr(operator, "keeps_states", lambda *_: False)
+        plan.forget_plans()
+        assert_identical(run(arguments), expected)
+
+    def decline(*_):
+        raise backends.Declined
+
+    monkeypatch.setattr(backend, "training_forward", decline)
+    plan.forget_plans()
+    assert_identical(run(arguments), expected)
+
+
+@pytest.mark.emulated
+def test_training_keeps_a_state_for_each_multiprocessor_at_most(hopper_backend):
+    def kept_bytes(tokens):
+        arguments, sizes = make([3], (4, 4), packed=False, states=False), []
+        for name in "q", "k", "v", "g", "beta":
+            shape = 1, tokens, *arguments[name].shape[2:]
+            arguments[name] = arguments[name].new_empty(shape).requires_grad_()
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id)
+        with FakeTensorMode(allow_non_fake_inputs=True), hooks:
+            chunk_gated_delta_rule(**arguments)
+        return sum(sizes) - sum(x.nbytes for x in arguments.values() if torch.is_tensor(x))
+
+    assert 0 < kept_bytes(64) < kept_bytes(4096) == kept_bytes(16384) == 132 * 128 * 128 * 4
 
 
 @pytest.mark.emulated
@@ -150,15 +190,6 @@ def test_only_launches_that_may_have_work_are_made():
     assert schedule(8, 1, 512).cuts >= 16
     assert schedule(32, 8, 512).cuts >= 3  # one may hold nearly all tokens
     assert schedule(64, 8, 512) == Schedule((WIDE, NARROW))
-
-
-def test_slabs_halve_the_workspace_unless_they_idle_the_gpu():
-    def slab(sequences, chunks, heads=32, group=2):
-        return size_slabs(Load(1, chunks, sequences, heads, True, 132, True), group, group == 2)
-
-    assert slab(8, 512) == 16
-    assert slab(1, 512) == slab(1, 8, group=4) == slab(1, 128, group=4) == 32
-    assert slab(1, 512, heads=9, group=3) == 6
 
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from itertools import product
 
 import pytest
 from support.helpers import make, run
@@ -14,47 +13,49 @@ from delta.test_hopper import force_schedule
 from fastweight import use_backend
 from fastweight.engines.delta.hopper.config import NARROW, WIDE
 from fastweight.engines.delta.hopper.kernels import rosters
-from fastweight.engines.delta.hopper.schedule import Schedule, size_gang
+from fastweight.engines.delta.hopper.schedule import Schedule
 from fastweight.runtime import compile
 
 SCANS, MAPS, GRADIENTS, WAITS, RELAYS = (
     getattr(rosters, name).value for name in ("SCANS", "MAPS", "GRADIENTS", "WAITS", "RELAYS")
 )
-FIELDS = "sequence", "start", "length", "entry", "member", "column", "source", "target", "copy"
+FIELDS = "sequence", "start", "length", "entry", "head", "column", "source", "target", "copy"
+FIELDS += "marks", "pause", "spacing"
 pytestmark = pytest.mark.emulated
 
 
 @pytest.fixture
 def schedule(monkeypatch, hopper_backend):
-    """A backward pass's rosters, by kind and direction. No other kernel runs."""
-    tables, start = [], compile.Kernel.start
+    """A training call's rosters, by kind and whether they are the backward pass's.
+
+    No other kernel runs.
+    """
+    tables, start = {}, compile.Kernel.start
 
     def only_the_scheduler(kernel, grid, arguments, tensors):
-        if kernel.function.__name__ == "schedule_works" and kernel.variant.config.backward:
+        if kernel.function.__name__ == "schedule_works":
             start(kernel, grid, arguments, tensors)
-            tables.append(tensors[arguments["table"].index].tolist())
+            config = kernel.variant.config
+            tables[config.backward] = tensors[arguments["table"].index].tolist()
+            tables["gang"] = config.gang
 
     def schedule(lengths, heads, processors, cuts=0, states=True):
         force_schedule(monkeypatch, Schedule((WIDE, NARROW), cuts), processors=processors)
         monkeypatch.setattr(compile.Kernel, "start", only_the_scheduler)
         with use_backend("hopper"):
             run(make(lengths, heads, states=states))
-        gangs = size_gang(heads[1], heads[1] // heads[0]), size_gang(heads[0])
-        pages = [*product((SCANS, MAPS), (0, 1)), (GRADIENTS, 0)]
-        return {
-            page: [roster(tables[-1], *page, n) for n in range(max(processors // gang, 1))]
-            for page in pages
-            for gang in [gangs[page[0] == GRADIENTS]]
-        }
+        gangs = range(max(processors // tables["gang"], 1))
+        pages = (SCANS, False), (MAPS, False), (SCANS, True), (MAPS, True), (GRADIENTS, True)
+        return {page: [roster(tables[page[1]], page[0], n) for n in gangs] for page in pages}
 
     return schedule
 
 
-def roster(table, kind, direction, gang):
-    at = rosters._HEADERS.value + ((2 * kind + direction) * rosters.MOST_CTAS.value + gang) * 4
-    first, count, chunks = table[at : at + 3]
-    starts = (first - n * rosters.WORK_FIELDS.value for n in range(count))
-    works = [dict(zip((*FIELDS, "marks"), table[n : n + 10], strict=True)) for n in starts]
+def roster(table, kind, gang):
+    at = rosters._HEADERS.value + (kind * rosters.MOST_CTAS.value + gang) * 4
+    (first, count, chunks), size = table[at : at + 3], rosters.WORK_FIELDS.value
+    starts = (first - n * size for n in range(count))
+    works = [dict(zip(FIELDS, table[n : n + size], strict=True)) for n in starts]
     assert chunks == count_chunks(works)
     return works
 
@@ -65,7 +66,7 @@ def count_chunks(works):
 
 def covered(page):
     return Counter(
-        (work["member"], work["start"] + n, min(work["length"] - n, 64))
+        (work["head"], work["start"] + n, min(work["length"] - n, 64))
         for works in page
         for work in works
         for n in range(0, work["length"], 64)
@@ -88,9 +89,7 @@ def test_random_batches(schedule, seed):
     ]
     for (kind, _), page in pages.items():
         if kind != MAPS:
-            count = heads[kind == SCANS]
-            gang = size_gang(count, count // heads[0])
-            assert covered(page) == {(n, *x): 1 for n in range(0, count, gang) for x in chunks}
+            assert covered(page) == {(0, *x): 1 for x in chunks}  # those heads are one gang
         relayed = None
         for works in page:  # a gang relays first of all, and waits last of all
             assert not any(work["marks"] & RELAYS for work in works[1:])
@@ -98,13 +97,34 @@ def test_random_batches(schedule, seed):
             if kind != GRADIENTS and works and works[-1]["marks"] & WAITS:
                 assert works[-1]["source"] == relayed
             relayed = works[0]["target"] if works and works[0]["marks"] & RELAYS else None
+    assert_states_are_kept(pages, heads[1])
+
+
+def assert_states_are_kept(pages, gang):
+    kept = {
+        work["copy"] + turn * gang: (work["head"], work["start"] + 64 * chunk)
+        for works in pages[SCANS, False]
+        for work in works
+        for turn, chunk in enumerate(range(work["pause"], count_chunks([work]), work["spacing"]))
+    }
+    starts = {work["sequence"]: work["start"] for x in pages[GRADIENTS, True][::-1] for work in x}
+    for work in (work for works in pages[GRADIENTS, True] for work in works):
+        if work["start"] > starts[work["sequence"]]:
+            assert kept[work["source"]] == (work["head"], work["start"])
+
+
+def test_several_blocks_of_heads(schedule):
+    pages = schedule([700, 0, 130], (4, 8), 20)
+    assert {head for head, *_ in covered(pages[GRADIENTS, True])} == {0, 4}
+    assert covered(pages[GRADIENTS, True]) == covered(pages[SCANS, False])
+    assert_states_are_kept(pages, 4)
 
 
 def test_gangs_end_together(schedule):
     lengths = [64 * chunks for chunks in (9, 2, 7, 7, 1, 8, 6)]
     pages = schedule(lengths, (1, 2), 8, states=False)
-    assert [*map(count_chunks, pages[GRADIENTS, 0])] == [5] * 8
-    assert [*map(count_chunks, pages[SCANS, 0])] in ([10] * 4, [20, 20, 0, 0])  # or side by side
+    assert [*map(count_chunks, pages[GRADIENTS, True])] == [10] * 4
+    assert [*map(count_chunks, pages[SCANS, True])] == [10] * 4
 
 
 def test_empty_sequences_without_states_get_no_work(schedule):
@@ -115,6 +135,6 @@ def test_empty_sequences_without_states_get_no_work(schedule):
 @pytest.mark.slow
 def test_only_a_sequence_that_would_outlast_the_others_is_cut(schedule):
     pages = schedule([300, 6400, 200], (1, 1), 24, cuts=20)
-    assert {work["sequence"] for works in pages[MAPS, 0] for work in works} == {1}
-    assert max(map(count_chunks, pages[SCANS, 0])) < 25
-    assert not any(schedule([640] * 12, (1, 1), 24, cuts=20)[MAPS, 0])
+    assert {work["sequence"] for works in pages[MAPS, True] for work in works} == {1}
+    assert max(map(count_chunks, pages[SCANS, True])) < 25
+    assert not any(schedule([640] * 12, (1, 1), 24, cuts=20)[MAPS, True])

@@ -84,7 +84,7 @@ def test_the_hopper_kernels_of_kda(hopper_backend, bound):
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [64, 256])
 def test_segments(triton_backend, monkeypatch, tokens):
-    monkeypatch.setattr(kernels, "schedule_scan", forced(segments=3))
+    monkeypatch.setattr(kernels, "schedule_scan", forced(size=1))
     assert_prefills([330], [tokens], dims=(64, 64))
 
 

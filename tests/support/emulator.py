@@ -204,8 +204,9 @@ def _store_wait(pending):
 
 
 def _product(a, b, total):
+    """In fp64, so that a row's bits do not depend on the other rows, as in the hardware."""
     assert a.dtype == b.dtype
-    return _tensor(_array(a) @ _array(b) + _array(total), tl.float32)
+    return _tensor(_array(a).astype(np.float64) @ _array(b) + _array(total), tl.float32)
 
 
 def _in_flight(kind):

@@ -2,14 +2,15 @@
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m support.sanitize
 
-Numbers after that pick some of the layers. Without PyTorch's caching allocator each
-tensor is an allocation of its own, so the tool knows its bounds.
+Numbers after that pick some of the layers, and racecheck needs `--every-thread`, which `arrivals`
+explains. Without PyTorch's caching allocator each tensor is an allocation of its own, so the tool
+knows its bounds.
 """
 
 import sys
 
 import torch
-from support import diagonal
+from support import arrivals, diagonal
 from support.helpers import DEVICE, HAS_HOPPER, make, run, with_spare_tokens
 from support.pools import assert_commit, assert_update, assert_verify, make_update
 
@@ -86,6 +87,9 @@ def mix(lengths, layer):
 
 
 if __name__ == "__main__":
+    if "--every-thread" in sys.argv:
+        sys.argv.remove("--every-thread")
+        arrivals.install()
     for index in map(int, sys.argv[1:] or range(len(LAYERS))):
         backend, layer, batches = LAYERS[index]
         if backend == "hopper" and not HAS_HOPPER:

@@ -19,8 +19,8 @@ from fastweight.tiles.slots import Slots
 from fastweight.tiles.strided import STATE_ROWS, Strided, fits_tma, strided
 
 # Each program writes its TMA descriptors to up to 2 KiB of a buffer that Triton addresses in 32
-# bits. A sequence, head and 128 value channels take up to four programs.
-_MOST_DESCRIBED = 2**18 - 1
+# bits. A sequence, head and 128 value channels take up to four programs, and some are for posts.
+_MOST_DESCRIBED = 2**18 - 2**12
 
 
 def new_like(x: Tensor | None, row_axis: int = 1) -> Any:
@@ -47,7 +47,6 @@ class Call:
         self.initial, self.gates = strided(p.initial_state, STATE_ROWS), gates_of(p)
         (_, self.tokens, key_heads, key_dim), (_, _, heads, value_dim) = p.k.shape, p.v.shape
         self.number, self.packed = p.sequences, p.cu_seqlens is not None
-        self.mean_tokens = self.tokens // (max(self.number, 1) if self.packed else 1)
         aligned = self.number * heads * -(-value_dim // 128) <= _MOST_DESCRIBED
         aligned &= all(map(fits_tma, (self.q, self.k, self.v, self.d_out or self.v)))
         sizes = key_heads, heads, key_dim, value_dim

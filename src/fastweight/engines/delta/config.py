@@ -129,5 +129,5 @@ def choose_configs(layer: Layer, target: Target) -> tuple[Config, ...]:
         state_stages=pipeline_stages(target, 2 * state_block * (token_bytes + key_bytes), resident),
     )
     if config.tma and key_block <= 128 and layer.value_dim % 128 == 0:
-        return config, replace(config, value_block=128, scan_warps=8, splits=False)
+        return config, replace(config, value_block=128, scan_warps=8)
     return (config,)

@@ -58,7 +58,7 @@ def keeps_states(inputs: Sequence[Tensor | None], key_dim: int, v: Tensor, g: Te
         return False
     if v.device.type != "cuda" or torch.version.hip is not None:
         return forced == "hopper"
-    return torch.cuda.get_device_capability(v.device)[0] == 9
+    return torch.cuda.get_device_properties(v.device).major == 9
 
 
 def by_chunks(p: Problem, want_final_state: bool) -> Any:

@@ -1,44 +1,65 @@
 """How a batch's scan is spread over the GPU. Only compiled kernels are chosen from."""
 
+import math
 from typing import NamedTuple
 
 from fastweight.engines.delta.config import Config
 
 # Microseconds on an H200 at K = 128. Only their ratios matter.
-_SCAN_CHUNK = 1.5
+_SCAN_CHUNK = 1.5, 2.3  # in a narrow and a wide program
 _MAP_CHUNK = 1.15
 _MAP_LAUNCH = 12.0
 _MAP_APPLIED = 2.0
 _MAX_SEGMENTS = 32
+_POSTS = 4  # in a multiprocessor's share of the batch, which so ends within a quarter of that
+_LEAST_INTERVAL = 4  # chunks. Segments that short gain nothing by starting first
+
+
+class Batch(NamedTuple):
+    """What the host knows of it."""
+
+    sequences: int
+    chunks: int  # of all its tokens
+    longest: int  # that a sequence may be
+    directions: int
+    may_cut: bool
 
 
 class ScanSchedule(NamedTuple):
+    """The numbers are chunks, as in `kernels.posts`, and 0 is for no posts or no cuts."""
+
     variant: int  # an index into the layer's configs
-    programs: int  # per segment
-    segments: int = 1
-    map_programs: int = 0  # per segment
+    interval: int = 0
+    size: int = 0
+    shortest: int = 0
 
 
-def schedule_scan(
-    configs: tuple[Config, ...], sequences: int, chunks: int, backward: bool, multiprocessors: int
-) -> ScanSchedule:
-    """The schedule for sequences of `chunks` chunks on average. Lengths stay on the device."""
+def schedule_scan(configs: tuple[Config, ...], batch: Batch, multiprocessors: int) -> ScanSchedule:
+    """Which sequences are cut, and which start first, follows from their lengths on the device."""
     c = configs[0]
-    heads = sequences * c.value_heads
-    programs = heads * c.state_rows // c.value_block
+    each = batch.directions * c.value_heads / (c.value_block * multiprocessors)
     # A wide program does the work of two in less than twice the time, but draws out a long
     # sequence among short ones. So it pays only where there are waves of programs.
-    if len(configs) > 1 and programs * (2 if backward else 1) > 2 * multiprocessors:
-        return ScanSchedule(1, heads * c.state_rows // configs[1].value_block)
-    if backward or not c.splits or programs == 0:
-        return ScanSchedule(0, programs)
+    variant = int(len(configs) > 1 and batch.sequences * each * c.state_rows > 2)
+    share = each * c.state_rows * c.value_block / configs[variant].value_block  # of one segment
+    pace, rows = _SCAN_CHUNK[variant], batch.chunks // max(batch.longest, 1)
 
-    map_programs = heads * (c.state_rows + c.key_block) // c.value_block
+    def duration(length: int, size: int) -> float:
+        cuts = (length - 1) // size
+        waves = math.ceil(rows * cuts * each * (c.state_rows + c.key_block))
+        return size * (pace + _MAP_CHUNK * waves) + _MAP_LAUNCH * (cuts > 0) + _MAP_APPLIED * cuts
 
-    def duration(segments: int) -> float:
-        waves = -(-(segments - 1) * map_programs // multiprocessors)
-        overhead = _MAP_LAUNCH * (segments > 1) + _MAP_APPLIED * (segments - 1)
-        return -(-chunks // segments) * (_SCAN_CHUNK + _MAP_CHUNK * waves) + overhead
-
-    most = max(1, min(multiprocessors // programs, _MAX_SEGMENTS))
-    return ScanSchedule(0, programs, min(range(1, most + 1), key=duration), map_programs)
+    size = shortest = 0
+    if c.splits and batch.may_cut and batch.sequences and batch.longest:
+        most = min(int(1 / (rows * share)), _MAX_SEGMENTS)
+        sizes = [-(-batch.longest // parts) for parts in range(1, max(most, 1) + 1)]
+        best = min(sizes, key=lambda size: duration(batch.longest, size))
+        # Halving speeds up only a sequence that has nearly all the tokens.
+        if best < batch.longest and (batch.sequences == rows or 2 * best < batch.longest):
+            size, shortest = best, math.ceil(duration(2 * best, best) / pace)
+    interval = size
+    if batch.sequences > rows and batch.sequences * share > 1:
+        interval = max(int(batch.chunks * share) // _POSTS, _LEAST_INTERVAL)
+    return ScanSchedule(
+        variant, min(interval, size or interval), size, min(shortest, batch.longest)
+    )

@@ -8,17 +8,22 @@ from fastweight.engines.delta.call import Call, new_like
 from fastweight.engines.delta.config import MAX_KEY_DIM, choose_configs
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
 from fastweight.engines.delta.kernels.gradients import Buffers, chunk_gradients
+from fastweight.engines.delta.kernels.posts import Posts
 from fastweight.engines.delta.kernels.prepare import prepare_chunks
 from fastweight.engines.delta.kernels.scans import scan_backward, scan_forward, scan_maps
 from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS, prepared_elements
 from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
-from fastweight.engines.delta.schedule import schedule_scan
+from fastweight.engines.delta.schedule import Batch, ScanSchedule, schedule_scan
 from fastweight.runtime.backends import require_width
-from fastweight.runtime.compile import Grid, Variant
+from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
+from fastweight.tiles.integers import hide
 from fastweight.tiles.strided import STATE_ROWS, Strided, strided
+
+_NO_LENGTH = 2**31 - 1
+_MOST_GATHERED = 256  # states that a prefill copies, so that it may cut
 
 
 class Scanned(NamedTuple):
@@ -40,10 +45,20 @@ class ScanCall(Call):
         self.configs = choose_configs(self.layer, target_of(p.v.device))
         self.config = self.configs[0]
         self.cut_into_chunks(self.config.chunk)
-        chunks = 0 if p.batch_invariant else self.mean_tokens // self.chunk  # 0 is never split
-        self.schedule = schedule_scan(
-            self.configs, self.number, chunks, d_out is not None, multiprocessors_of(p.v.device)
-        )
+        self.directions = 1 + (d_out is not None)
+        self.schedule = self.choose_schedule(not p.batch_invariant)
+
+    def choose_schedule(self, may_cut: bool) -> ScanSchedule:
+        longest = -(-self.tokens // self.chunk)
+        batch = Batch(self.number, self.p.v.shape[0] * longest, longest, self.directions, may_cut)
+        return schedule_scan(self.configs, batch, multiprocessors_of(self.p.v.device))
+
+    def new_posts(self, interval: int) -> tuple[Posts, int]:
+        """With that many chunks between them, and their number."""
+        _, _, size, shortest = self.schedule
+        lengths = interval * self.chunk, size * self.chunk, (shortest - 1) * self.chunk + 1
+        number = self.p.v.shape[0] * self.tokens // lengths[0] if interval else 0
+        return Posts(hide(number), *(hide(x if x > 0 else _NO_LENGTH) for x in lengths)), number
 
     def new_states(self) -> Tensor:
         c = self.config
@@ -76,27 +91,31 @@ class ScanCall(Call):
         )
         return {"k": self.k, "v": self.v, "sequences": self.sequences, "workspace": workspace}
 
-    def launch_scan(self, kernel: Any, grid: Grid, **arguments: Any) -> None:
+    def launch_scan(self, kernel: Any, shared: dict[str, Any], **own: Any) -> None:
+        """After the maps, if there may be cuts."""
+        c, scans = self.config, self.directions * self.config.value_heads
+        posts, cuts = self.new_posts(self.schedule.size)
+        rows = cuts * scans * (c.state_rows + c.key_block)
+        maps = self.p.v.new_empty((2 * rows * c.key_block,)) if cuts else shared["workspace"]
+        if c.splits:
+            variant, grid = Variant(c, c.scan_warps), (rows // c.value_block, 1)
+            self.plan.launch(scan_maps, variant, grid, shared, posts=posts, maps=maps)
+        posts, number = self.new_posts(self.schedule.interval)
+        own |= {"posts": posts, "maps": maps, "initial": self.initial}
         for index, c in enumerate(self.configs):
             variant, chosen = Variant(c, c.scan_warps), index == self.schedule.variant
-            self.plan.launch(kernel, variant, grid, arguments, when=chosen, initial=self.initial)
+            grid = (number + self.number) * scans * c.state_rows // c.value_block, 1
+            self.plan.launch(kernel, variant, grid, shared, own, when=chosen)
 
     def scan(self, **results: Any) -> None:
-        c, (_, programs, segments, map_programs) = self.config, self.schedule
         shared = self.prepare()
-        shared["maps"] = shared["workspace"]  # unread, unless there are segments
-        if segments > 1:
-            rows = (segments - 1) * map_programs * c.value_block
-            shared["maps"] = self.p.v.new_empty((2 * rows * c.key_block,))
-        if c.splits:
-            variant = Variant(c, c.scan_warps)
-            self.plan.launch(scan_maps, variant, (map_programs, segments - 1), **shared)
-        q = self.q if "out" in results else None
-        self.launch_scan(scan_forward, (programs, segments), q=q, **shared, **results)
+        self.launch_scan(scan_forward, shared, q=self.q if "out" in results else None, **results)
 
     def prefill(self, r: Prefill) -> tuple[Tensor]:
         """Every segment reads the initial state, which the last one would replace."""
-        results = self.into_pool(r, is_gathered=self.schedule.segments > 1 and r.writes_back)
+        if r.writes_back and self.number * self.layer.value_heads > _MOST_GATHERED:
+            self.schedule = self.choose_schedule(may_cut=False)
+        results = self.into_pool(r, is_gathered=self.schedule.size > 0 and r.writes_back)
         self.scan(**results)
         return (results["out"].data,)
 
@@ -105,15 +124,9 @@ class ScanCall(Call):
         found = Scanned(
             new_like(p.v), new_like(p.v), new_like(p.initial_state, STATE_ROWS), states, d_states
         )
-        self.launch_scan(
-            scan_backward,
-            (self.schedule.programs, 2),
-            **shared,
-            **found._asdict(),
-            q=self.q,
-            d_out=self.d_out,
-            d_final=strided(d_final_state, STATE_ROWS),
-        )
+        shared = shared | {"q": self.q, "d_out": self.d_out}
+        d_final = strided(d_final_state, STATE_ROWS)
+        self.launch_scan(scan_backward, shared, **found._asdict(), d_final=d_final)
         return found
 
 

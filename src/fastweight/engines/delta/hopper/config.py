@@ -14,14 +14,15 @@ _MOST_IN_GANG = 4
 
 @dataclass(frozen=True)
 class Paces:
-    """Microseconds that a CTA takes for a chunk, on an H200."""
+    """Microseconds that a CTA takes for a chunk, on an H100."""
 
     narrow: float
     wide: float
     maps: float
+    memory: float  # for a head, when all CTAs are busy and share the bandwidth
 
 
-FORWARD, BACKWARD = Paces(1.65, 2.55, 1.7), Paces(2.0, 3.05, 2.35)
+FORWARD, BACKWARD = Paces(1.65, 2.55, 1.7, 2.85), Paces(1.95, 3.05, 2.6, 4.7)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -148,7 +148,7 @@ def carry_gradient(
     workspace,
     writers: Strided | None,
     carries,
-    dv: Strided,
+    dv: Strided | None,
     d_states,
     C: tl.constexpr,
 ) -> tl.tensor:
@@ -162,10 +162,11 @@ def carry_gradient(
     queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     d_results = token_window(d_out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
-    d_values = token_window(dv, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
     inverses = square_window(prepared.inverse, first, chunks, C, C.tma)
     scores = square_window(prepared.scores, first, chunks, C, C.tma)
-    outgoing = state_window(d_states, first, chunks * C.state_rows, C.value_block, C, C.tma)
+    if dv is not None:
+        d_values = token_window(dv, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
+        outgoing = state_window(d_states, first, chunks * C.state_rows, C.value_block, C, C.tma)
 
     for iteration in tl.range(chunks, num_stages=C.scan_stages):
         chunk = chunks - 1 - iteration
@@ -180,11 +181,13 @@ def carry_gradient(
         d_result = load_tile(d_results, row, column).T
 
         rounded = d_state.to(key.dtype)
-        store_tile(outgoing, chunk * C.state_rows + column, 0, rounded)
+        if dv is not None:
+            store_tile(outgoing, chunk * C.state_rows + column, 0, rounded)
         writer = load_tile(written, row, 0) if C.channel_gate else key
         d_error = matmul(d_result, load_tile(scores, row, 0), write * matmul(rounded, writer.T))
         d_residual = times_inverse(d_error, load_tile(inverses, row, 0))
-        store_tile(d_values, row, column, d_residual.to(key.dtype).T)
+        if dv is not None:
+            store_tile(d_values, row, column, d_residual.to(key.dtype).T)
         d_read = d_result if C.channel_gate else (d_result * read_query).to(key.dtype)
         d_state = matmul(d_read, query, _carried(d_state, carry, C))
         d_state = matmul((d_residual * -read_key).to(key.dtype), key, d_state)

@@ -5,7 +5,8 @@ scan itself yields the map: h from a zero state, and M from the identity with ze
 computed side by side, and each segment then chains those before it to find its true start.
 
 A map is `[2, state_rows + key_block, key_block]` in the inputs' 16-bit dtype: h above M, as a high
-and a low part. The buffer is `[sequences, segments - 1, value heads, ...]`.
+and a low part. The buffer is `[cuts, directions, value heads, ...]`. A cut has the map of the
+segment before it and, for gradients, that of the segment after it.
 """
 
 import triton
@@ -17,9 +18,9 @@ from fastweight.tiles.windows import Window, load_tile, open_window, store_tile
 
 @triton.jit
 def map_index(
-    sequence: tl.tensor, segment: tl.tensor, segments: tl.tensor, head: tl.tensor, C: tl.constexpr
+    cut: tl.tensor, direction: tl.tensor, head: tl.tensor, DIRECTIONS: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    return (sequence.to(tl.int64) * (segments - 1) + segment) * C.value_heads + head
+    return (cut.to(tl.int64) * DIRECTIONS + direction) * C.value_heads + head
 
 
 @triton.jit

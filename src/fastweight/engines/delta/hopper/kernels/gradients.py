@@ -28,6 +28,7 @@ from fastweight.engines.delta.hopper.kernels.states import (
     Share,
     describe_leaving,
     first_state,
+    given_state,
     prefetch_state,
 )
 from fastweight.engines.delta.kernels.gate_gradients import Sums, finish_gates
@@ -508,7 +509,7 @@ def _carry(
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
         share, end = Share(work, gl.to_tensor(0), rows), first + count_chunks(work)
-        state = first_state(initial, work.sequence, table, kept, share, C)
+        state = first_state(given_state(initial, work.sequence, share, C), table, kept, share, C)
         for i in range(first, end):
             state = _meet_states(_rebuild(state, tiles, barriers, i), tiles, barriers, i, C)
         first = end

@@ -27,6 +27,7 @@ from fastweight.engines.delta.hopper.kernels.states import (
     Share,
     describe_leaving,
     first_state,
+    given_state,
     leave_last_state,
     pass_state,
     prefetch_state,
@@ -520,6 +521,26 @@ def carry_gradient(
 
 
 @jit
+def _leave(
+    state: gl.tensor,
+    roster: Roster,
+    index: gl.tensor,
+    sequences: Sequences,
+    table,
+    passed,
+    wanted: Strided | None,
+    slots: Slots | None,
+    CARRIER: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    work = load_work(roster, index, sequences)
+    share, row = Share(work, work.column + 64 * CARRIER, row_index(WIDE)), work.sequence
+    if slots is not None:
+        row = find_rows(slots, sequences, work.sequence, work.span, 64).target
+    leave_last_state(state, wanted, row, table, passed, share, C)
+
+
+@jit
 def _carry(
     pipeline: Pipeline,
     sequences: Sequences,
@@ -534,15 +555,19 @@ def _carry(
     C: gl.constexpr,
 ) -> None:
     roster, first = pipeline.roster, gl.to_tensor(0)
+    state = gl.zeros([64, 128], gl.float32, WIDE)
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
         share = Share(work, work.column + 64 * CARRIER, row_index(WIDE))
-        source, target, end = work.sequence, work.sequence, first + count_chunks(work)
+        source, end = work.sequence, first + count_chunks(work)
         pause, spacing = work.pause, work.spacing
         if slots is not None:
-            source, target, pause = find_rows(slots, sequences, work.sequence, work.span, 64)
+            source, _target, pause = find_rows(slots, sequences, work.sequence, work.span, 64)
             pause, spacing = gl.where(pause < 0, NEVER, pause), NEVER
-        state = first_state(given, source, table, passed, share, C)
+        fresh = given_state(given, source, share, C)
+        if not C.maps and index > 0:  # behind that load, if there are registers for two states
+            _leave(state, roster, index - 1, sequences, table, passed, wanted, slots, CARRIER, C)
+        state = first_state(fresh, table, passed, share, C)
         if C.backward:
             state = carry_gradient(state, pipeline, first, end, CARRIER, C)
         elif C.maps:
@@ -560,9 +585,12 @@ def _carry(
                     else:
                         pass_state(kept, index_kept, state, share)
                 first, pause, index_kept = pause, pause + spacing, index_kept + C.gang
-        leave_last_state(state, None if C.maps else wanted, target, table, passed, share, C)
+        if C.maps:
+            _leave(state, roster, index, sequences, table, passed, None, None, CARRIER, C)
         first = end
     mbarriers.arrive(pipeline.barriers.begun, first)
+    if not C.maps:
+        _leave(state, roster, roster.works - 1, sequences, table, passed, wanted, slots, CARRIER, C)
 
 
 @jit

@@ -43,10 +43,11 @@ _BLOCK = tl.constexpr(256)  # sequences at a time
 _FOREVER = tl.constexpr(1e30)
 _FILLED = tl.constexpr(2048)  # cells of kept states at a time
 
-# Microseconds on an H200. Those for a chunk are the config's `paces`.
-_CUTTING = tl.constexpr(22.0)  # to start the maps and their chain
-_CHAINED = tl.constexpr(1.35)  # one map
-_RELAYED = tl.constexpr(6.0)  # a state, on the path of a job that has no time to spare
+# Microseconds on an H100. Those for a chunk are the config's `paces`.
+_CUTTING = tl.constexpr(16.0)  # to start the maps and their chain
+_CHAINED = tl.constexpr(1.75)  # one cut
+_RELAYED = tl.constexpr(12.0)  # what a launch loses if it has more jobs than CTAs
+_READ_TWICE = tl.constexpr(1.15)  # two narrow CTAs' time for memory, over a wide one's
 
 
 class Limits(NamedTuple):
@@ -131,9 +132,9 @@ def _combine(jobs, cuts, cost, longest, used, jobs_2, cuts_2, cost_2, longest_2,
 
 
 @triton.jit
-def _duration(longest: tl.tensor, load: tl.tensor, jobs: tl.tensor, pace: tl.tensor) -> tl.tensor:
-    """A launch's. `load` is in chunks, and it and `jobs` are a multiprocessor's mean share."""
-    return pace * tl.maximum(longest, load) + tl.where(jobs > 1, _RELAYED, 0.0)
+def _duration(longest: tl.tensor, load: tl.tensor, jobs: tl.tensor) -> tl.tensor:
+    """A launch's, from the time of its longest job, and a CTA's mean time and jobs."""
+    return tl.maximum(longest, load) + tl.where(jobs > 1, _RELAYED, 0.0)
 
 
 @triton.jit
@@ -153,35 +154,46 @@ def _choose(
         own = tl.maximum(chunks - 1, 0) // size[None, :] * 1.0
         cuts += tl.sum(own, 0)
         maps += tl.sum(tl.maximum(2 * own - 1, 0.0) * (chunks / (own + 1) + overhead), 0)
-    before = _CUTTING + _CHAINED * (parts - 2)
-    before += _duration(longest, maps * share, maps * share / longest, C.paces.maps)
+    before = _CUTTING + _CHAINED * cuts
+    before += _duration(C.paces.maps * longest, C.paces.maps * maps * share, maps * share / longest)
     before = tl.where((cuts > 0) & (cuts <= small(limits.cuts)), before, _FOREVER)
     before = tl.where(parts == 1, 0.0, before) + (parts < small(limits.least_parts)) * 1e9
     load += cuts * overhead * share
     jobs, widths = (whole.jobs + cuts) * share, small(limits.widths)
-    narrow = _duration(longest, 2 * load, 2 * jobs, C.paces.narrow)
+    narrow = _duration(C.paces.narrow * longest, C.paces.memory * _READ_TWICE * load, 2 * jobs)
     narrow = tl.where(widths & 1 != 0, narrow, _FOREVER)
-    wide = tl.where(widths & 2 != 0, _duration(longest, load, jobs, C.paces.wide), _FOREVER)
+    wide = _duration(C.paces.wide * longest, C.paces.memory * load, jobs)
+    wide = tl.where(widths & 2 != 0, wide, _FOREVER)
     is_best = parts - 1 == tl.argmin(before + tl.minimum(narrow, wide), 0)
     size = tl.max(tl.where(is_best, tl.where(parts == 1, NEVER, size), 0))
     return size, tl.max(tl.where(is_best, tl.where(narrow < wide, 1, 2), 0))
 
 
-@triton.jit
-def _stretch(total: _Totals, gangs: tl.tensor, kind: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A gang's. Equal jobs stay whole if that costs little, as all heads then keep in step."""
-    cost, longest = total.cost.to(tl.int32), tl.maximum(total.longest, 1)
-    even = tl.cdiv(cost * (C.value_heads // C.gang), gangs)
-    even = tl.maximum(even, tl.where(kind == GRADIENTS, 1, longest))
-    whole = tl.cdiv(even, longest) * longest
-    return tl.where((cost == total.jobs * longest) & (whole <= even + even // 32 + 1), whole, even)
-
-
 class _Line(NamedTuple):
-    """That of the gradients, in chunks."""
+    """Of jobs, in chunks."""
 
     block: tl.tensor  # the length for one block of heads
-    stretch: tl.tensor
+    stretch: tl.tensor  # a gang's
+
+
+@triton.jit
+def _lay_out(total: _Totals, gangs: tl.tensor, kind: tl.tensor, C: tl.constexpr) -> _Line:
+    """If it costs little, equal jobs stay whole, and each block of heads has gangs of its own.
+
+    Then all heads keep in step, and memory is read in whole rows.
+    """
+    BLOCKS: tl.constexpr = C.value_heads // C.gang
+    cost, longest = tl.maximum(total.cost.to(tl.int32), 1), tl.maximum(total.longest, 1)
+    least = tl.where(kind == GRADIENTS, 1, longest)
+    even = tl.maximum(tl.cdiv(cost * BLOCKS, gangs), least)
+    in_step = tl.maximum(tl.cdiv(cost, tl.maximum(gangs // BLOCKS, 1)), even)
+    stretch = tl.where(in_step <= even + even // 16 + 1, in_step, even)
+    whole = tl.cdiv(even, longest) * longest
+    stretch = tl.where(
+        (cost == total.jobs * longest) & (whole <= even + even // 32 + 1), whole, stretch
+    )
+    own = tl.cdiv(cost, stretch)
+    return _Line(tl.where(own * BLOCKS <= gangs, own * stretch, cost), stretch)
 
 
 class _Place(NamedTuple):
@@ -256,12 +268,12 @@ def _write_roster(
     splits: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """The line has all jobs once for each block of heads.
+    """The line has all jobs once for each block of heads. `line` is that of the gradients.
 
     A work's index is its job's plus its gang's, which leaves room for those that two gangs share.
     Without `splits` none do, and a job is that gang's in whose stretch it starts.
     """
-    stretch, cost = _stretch(total, gangs, kind, C), tl.maximum(total.cost.to(tl.int32), 1)
+    cost, stretch = _lay_out(total, gangs, kind, C)
     page = FIRST_WORK + kind * small(limits.works) * WORK_FIELDS
     none = tl.zeros([_BLOCK], tl.int32)
     last, works, chunks = none, none, none
@@ -310,7 +322,7 @@ def _add_four(a, b, c, d, a_2, b_2, c_2, d_2):
 def _mark_kept(kept, line: _Line, limits: Limits, C: tl.constexpr) -> None:
     """The first gang and the idle ones need no state, and have the stretch in its place."""
     PARTS: tl.constexpr = 128 * 128 // _FILLED
-    busy = tl.maximum(tl.cdiv(line.block * (C.value_heads // C.gang), line.stretch), 1)
+    busy = tl.cdiv(line.block * (C.value_heads // C.gang), line.stretch)
     needed = (busy - 1) * C.gang
     for part in range(tl.program_id(0), (small(limits.kept) - needed) * PARTS, tl.num_programs(0)):
         first = tl.where(part < C.gang * PARTS, part, part + needed * PARTS) * _FILLED
@@ -336,11 +348,8 @@ def schedule_works(
     They also clear the results' spare tokens.
     """
     PAGES: tl.constexpr = 2 + C.backward
-    gang, kind, ctas = (
-        tl.program_id(0) // PAGES,
-        tl.program_id(0) % PAGES,
-        small(limits.multiprocessors),
-    )
+    gang, kind = tl.program_id(0) // PAGES, tl.program_id(0) % PAGES
+    ctas = small(limits.multiprocessors)
     number, size, carriers = small(sequences.number), kind * 0 + NEVER, kind * 0 + 2
     total = _totals(sequences, limits, number, size, tl.where(kind == MAPS, SCANS, kind))
     # Offsets that fall can make sequences overlap. Then there is no bound on the line's length.
@@ -350,7 +359,7 @@ def schedule_works(
     line, splits = _Line(size, size), kind >= 0
     if C.keeps:
         theirs = _totals(sequences, limits, total.number, size, kind * 0 + GRADIENTS)
-        line = _Line(theirs.cost.to(tl.int32), _stretch(theirs, gangs, GRADIENTS, C))
+        line = _lay_out(theirs, gangs, GRADIENTS, C)
         _mark_kept(kept, line, limits, C)
     if kind != GRADIENTS:
         size, carriers = _choose(sequences, limits, total, C)
@@ -358,7 +367,7 @@ def schedule_works(
             total = _totals(sequences, limits, tl.where(size < NEVER, total.number, 0), size, kind)
         gangs = tl.maximum(ctas // tl.where(kind == MAPS, 1, 3 - carriers) // C.gang, 1)
     elif C.backward:  # another back end's forward pass keeps zeros
-        splits = tl.load(kept) == _stretch(total, gangs, kind, C).to(tl.float32)
+        splits = tl.load(kept) == _lay_out(total, gangs, kind, C).stretch.to(tl.float32)
     lanes = tl.arange(0, 8)
     tl.store(flag_at(table, kind, gang * C.gang, lanes), 0, lanes < 2 * C.gang)
     _write_roster(table, sequences, limits, total, size, kind, gang, gangs, line, splits, C)

@@ -100,30 +100,31 @@ def _flag(table, state: gl.tensor, share: Share, C: gl.constexpr):
 
 
 @jit
-def first_state(
-    given: Strided | None, row: gl.tensor, table, passed, share: Share, C: gl.constexpr
-) -> gl.tensor:
-    """`row` is the sequence's among the states that are `given`, or negative.
-
-    A gang waits only for the one before it, which the GPU has started first.
-    """
+def given_state(given: Strided | None, row: gl.tensor, share: Share, C: gl.constexpr) -> gl.tensor:
+    """A work's first, unless it is a passed one. `row` is its among those `given`, or negative."""
     ROWS: gl.constexpr = share.rows.shape[0]
-    state, work = gl.zeros([ROWS, 128], gl.float32, WIDE if ROWS == 64 else TWO_WIDE), share.work
+    state = gl.zeros([ROWS, 128], gl.float32, WIDE if ROWS == 64 else TWO_WIDE)
+    if C.maps:
+        keys = share.column - 128 + share.rows
+        state = gl.where(keys[:, None] == _keys(share)[None, :], 1.0, state)
+    if given is not None:
+        if (share.work.source == OF_CALLER) & (row >= 0):
+            state = load_state(given, row, share, C)
+    return state
+
+
+@jit
+def first_state(state: gl.tensor, table, passed, share: Share, C: gl.constexpr) -> gl.tensor:
+    """From its `given_state`. A gang waits only for the one before it, which has started first."""
+    work = share.work
     if work.source >= 0:
         is_missing = work.marks & WAITS != 0
         while is_missing:
             is_missing = gl.atomic_add(_flag(table, work.source, share, C), 0, sem="acquire") == 0
         state = gl.load(_passed(passed, work.source, share), cache_modifier=".cg")
-    else:
-        if C.maps:
-            keys = share.column - 128 + share.rows
-            state = gl.where(keys[:, None] == _keys(share)[None, :], 1.0, state)
-        if given is not None:
-            if (work.source == OF_CALLER) & (row >= 0):
-                state = load_state(given, row, share, C)
-        if C.maps:  # in a pool, the last segment may replace it before the first has begun
-            if work.copy >= 0:
-                pass_state(passed, work.copy, state, share)
+    if C.maps:  # in a pool, the last segment may replace it before the first has begun
+        if work.copy >= 0:
+            pass_state(passed, work.copy, state, share)
     return state
 
 
