@@ -118,7 +118,7 @@ def test_it_keeps_its_inputs_and_one_tensor_like_v():
     inputs = {x.requires_grad_().data_ptr() for x in differentiable(arguments).values()}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         y, _ = gated_delta_mixer(**with_paired_states(arguments))
-    others = [x for x in kept if x.is_floating_point() and x.data_ptr() not in inputs]
+    others = [x for x in kept if x.is_floating_point() and x.numel() and x.data_ptr() not in inputs]
     assert [(x.shape, x.dtype) for x in others] == [(y.shape, y.dtype)]
 
 

@@ -165,6 +165,17 @@ def direct_launcher(compiled: Any, device: torch.device, probe: Any) -> Callable
     return launch
 
 
+def tma_add_of_3_6(tma: Any) -> Any:
+    """Gluon's `async_atomic_add`. Triton 3.6 compiles it, but has no function for it."""
+    kind = _of_triton("_C.libtriton", "ir.DESCRIPTOR_REDUCE_KIND.ADD")
+
+    def add(descriptor: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
+        place = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+        _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, place, tile.handle)
+
+    return tma.builtin(add)
+
+
 def wgmma_cubin(compiled: Any) -> bytes | None:
     """The binary of a kernel that may have Hopper's wgmma instructions."""
     stages = getattr(compiled, "asm", {})  # the cache may hold nothing but the binary

@@ -13,6 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from fastweight.runtime import unstable
+
 __all__ = [
     "async_copy",
     "async_load",
@@ -38,15 +40,4 @@ role_barrier = _either(gl, "barrier", "thread_barrier")  # among the warps of on
 async_load = _either(async_copy, "async_load", "async_copy_global_to_shared")  # cp.async
 tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _either(tma, "async_store", "async_copy_shared_to_global")
-
-
-if hasattr(tma, "async_atomic_add"):
-    tma_add = tma.async_atomic_add
-else:  # Triton 3.6 compiles the instruction, but has no function for it
-    from triton._C.libtriton import ir
-
-    @tma.builtin
-    def tma_add(descriptor: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
-        place = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-        kind = ir.DESCRIPTOR_REDUCE_KIND.ADD
-        _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, place, tile.handle)
+tma_add = getattr(tma, "async_atomic_add", None) or unstable.tma_add_of_3_6(tma)

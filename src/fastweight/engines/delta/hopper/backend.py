@@ -71,15 +71,25 @@ class _Call(Call):
         gang, jobs, pages = variants.scheduler.config.gang, self.number + 2 * cuts, 2 + backward
         ctas = self.count_ctas(gang)
         relays, works = min(ctas, jobs * heads), (jobs * heads + ctas) // gang
-        numbers = self.processors, sum(widths), least_parts, cuts, relays
-        numbers += 0 if kept is None else kept.shape[0], works
-        has_states = keeps_empty or self.initial is not None
-        limits = Limits._make(map(hide, (*numbers, has_states, keeps_empty)))
+        limits = Limits(
+            multiprocessors=self.processors,
+            widths=sum(widths),
+            least_parts=least_parts,
+            cuts=cuts,
+            relays=relays,
+            kept=0 if kept is None else kept.shape[0],
+            works=works,
+            overhead=keeps_empty or self.initial is not None,
+            keeps_empty=keeps_empty,
+        )
         size, new = FIRST_WORK.value + pages * works * WORK_FIELDS.value, self.p.v.new_empty
         table = new((size,), dtype=torch.int32)
         passed = new((max(relays + 2 * cuts * heads, 1), 128, 128), dtype=torch.float32)
 
-        listed, grid = {"table": table, "limits": limits}, (pages * ctas // gang, 1)
+        listed, grid = (
+            {"table": table, "limits": Limits._make(map(hide, limits))},
+            (pages * ctas // gang, 1),
+        )
         known = {"sequences": self.sequences, "kept": kept}
         launch(schedule_works, variants.scheduler, grid, listed, known, cleared)
         shared = self.given | own | {"table": table, "passed": passed}
@@ -120,8 +130,9 @@ class _Call(Call):
         gradients = self.gradients(results, d_initial)
         if c.summed == c.group:
             return gradients
-        sums = (computed(_sum_group, x, d.data) for x, d in ((p.q, dq), (p.k, dk)))
-        return Gradients(*sums, *gradients[2:])
+        return gradients._replace(
+            q=computed(_sum_group, p.q, dq.data), k=computed(_sum_group, p.k, dk.data)
+        )
 
 
 def _sum_group(x: Tensor, shares: Tensor) -> Tensor:
