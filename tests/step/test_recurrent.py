@@ -189,3 +189,11 @@ def test_a_long_sequence_goes_by_chunks_unless_it_must_be_invariant(portable_bac
     with batch_invariant():
         invariant = fused_recurrent_gated_delta_rule(**arguments)
     torch.testing.assert_close(invariant[1], walked[1], rtol=1e-5, atol=1e-5)
+
+
+def test_padded_offsets_do_not_make_long_sequences_step():
+    arguments = make_tokens([600] + [0] * 200, dtype="fp32", states=False)
+    by_chunks = chunk_gated_delta_rule(**arguments)[0]
+    assert torch.equal(fused_recurrent_gated_delta_rule(**arguments)[0], by_chunks)
+    with batch_invariant():
+        assert not torch.equal(fused_recurrent_gated_delta_rule(**arguments)[0], by_chunks)
