@@ -37,6 +37,7 @@ class ScanSchedule(NamedTuple):
 def schedule_scan(configs: tuple[Config, ...], batch: Batch, multiprocessors: int) -> ScanSchedule:
     """Which sequences are cut, and which start first, follows from their lengths on the device."""
     c = configs[0]
+    # The share of the GPU that narrow programs take for each row of a segment's states.
     each = batch.directions * c.value_heads / (c.value_block * multiprocessors)
     # A wide program does the work of two in less than twice the time, but draws out a long
     # sequence among short ones. So it pays only where there are waves of programs.

@@ -62,7 +62,11 @@ class _Call(Call):
     def scan(
         self, kernel: Any, cleared: Any, keeps_empty: bool, kept: Tensor | None, **own: Any
     ) -> Tensor:
-        """A pass's launches. It returns the table of rosters."""
+        """A pass's launches. It returns the table of rosters.
+
+        `cleared` are the results with spare tokens. A forward pass writes `kept`, and a backward
+        pass schedules its gradients by it.
+        """
         launch, backward, heads = self.plan.launch, kernel is fused_backward, self.layer.value_heads
         variants = choose_variants(self.layer, backward, kept is not None and not backward)
         sizes = self.p.v.shape[0], -(-self.tokens // 64), self.number, heads
@@ -86,14 +90,10 @@ class _Call(Call):
         table = new((size,), dtype=torch.int32)
         passed = new((max(relays + 2 * cuts * heads, 1), 128, 128), dtype=torch.float32)
 
-        listed, grid = (
-            {"table": table, "limits": Limits._make(map(hide, limits))},
-            (pages * ctas // gang, 1),
-        )
-        known = {"sequences": self.sequences, "kept": kept}
+        listed = {"table": table, "limits": Limits._make(map(hide, limits))}
+        known, grid = {"sequences": self.sequences, "kept": kept}, (pages * ctas // gang, 1)
         launch(schedule_works, variants.scheduler, grid, listed, known, cleared)
         shared = self.given | own | {"table": table, "passed": passed}
-        shared |= {} if backward else {"v": self.v, "initial": self.initial}
         launch(kernel, variants.maps, (ctas, 1), shared, when=cuts > 0)
         grid = bool(cuts) * heads * 128 // variants.chain.config.chain_rows, 1
         launch(chain_maps, variants.chain, grid, listed, passed=passed)
@@ -103,10 +103,14 @@ class _Call(Call):
             launch(kernel, variant, grid, shared, keeping, when=width in widths)
         return table
 
+    def scan_forward(self, keeps_empty: bool, kept: Tensor | None, results: dict[str, Any]) -> None:
+        cleared, own = {"out": results["out"]}, {"v": self.v, "initial": self.initial}
+        self.scan(fused_forward, cleared, keeps_empty, kept, **own, **results)
+
     def forward(self, want_final_state: bool, kept: Tensor | None) -> tuple[Tensor, Tensor | None]:
         out, final = self.p.empty_results(want_final_state)
         results = {"out": strided(out), "final": strided(final, STATE_ROWS)}
-        self.scan(fused_forward, {"out": results["out"]}, want_final_state, kept, **results)
+        self.scan_forward(want_final_state, kept, results)
         return out, final
 
     def backward(self, d_final_state: Tensor | None, kept: Tensor) -> Gradients:
@@ -153,7 +157,7 @@ def training_forward(plan: Plan, p: Problem, want_final_state: bool) -> tuple[Te
 def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
     call = _Call(plan, p._replace(initial_state=r.pool))
     results = call.into_pool(r)
-    call.scan(fused_forward, {"out": results["out"]}, False, None, **results)
+    call.scan_forward(False, None, results)
     return (results["out"].data,)
 
 

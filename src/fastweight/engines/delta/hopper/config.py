@@ -43,7 +43,7 @@ class Config(Layer):
     stages: int = 4
     value_stages: int = 3
     solutions: int = 2
-    role_registers: tuple[int, ...] = ()  # all but the first carrier's, which gets what is left
+    role_registers: tuple[int, ...] = ()  # all but the first role's, which gets what is left
 
 
 def _base_config(layer: Layer) -> Config:
