@@ -84,6 +84,7 @@ def test_hopper_kernels_fit_unserialised_and_compile_once(request, layer):
         "sm_90", [DELTA | layer | {"backend": "hopper", "lengths": x} for x in batches]
     )
     assert {entry["kernel"] for entry in report} >= HOPPER_KERNELS
+    assert not [entry for entry in report if entry["loses_count"]]
     assert len({entry["case"] for entry in report}) == 1
     assert not [entry for entry in report if entry["serialised"]]
     assert_sound(report, "sm_90")

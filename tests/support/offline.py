@@ -56,6 +56,16 @@ def races_with_prefetch(compiled):
     return any(re.search(r"local_load.*memdesc<\d+x\d+x", body) for body in unfinished)
 
 
+def loses_count(compiled):
+    """Whether a role's loop over works carries nothing, so that each work starts at iteration 0.
+
+    Triton 3.6 drops a variable that only bounds the inner loop.
+    """
+    text = compiled.asm["ttgir"]
+    bare = re.findall(r"^( +)scf\.for .*\n((?:\1 .*\n)*)", text, re.MULTILINE)
+    return "warp_specialize" in text and any("scf.for" in body for _, body in bare)
+
+
 def _prefill(a):
     tokens = tuple(a[name] for name in ("q", "k", "v", "g", "beta"))
     gate = a["A_log"], a["dt_bias"], None, False
@@ -103,6 +113,7 @@ def describe(kernel):
         "scratch": getattr(kernel.metadata, "global_scratch_size", 0),
         "serialised": is_serialised(sass),
         "miscompiled": miscompiled_in(sass) if sass else [],
+        "loses_count": loses_count(kernel),
         "races": "ttir" in kernel.asm and races_with_prefetch(kernel),  # not in Gluon
     }
 

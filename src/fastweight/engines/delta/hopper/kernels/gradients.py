@@ -505,14 +505,14 @@ def _carry(
     C: gl.constexpr,
 ) -> None:
     """Two warpgroups."""
-    first, rows = gl.to_tensor(0), gl.arange(0, 128, gl.SliceLayout(1, TWO_WIDE))
+    i, rows = gl.to_tensor(0), gl.arange(0, 128, gl.SliceLayout(1, TWO_WIDE))
     for index in range(roster.works):
         work = load_work(roster, index, sequences)
-        share, end = Share(work, gl.to_tensor(0), rows), first + count_chunks(work)
+        share = Share(work, gl.to_tensor(0), rows)
         state = first_state(given_state(initial, work.sequence, share, C), table, kept, share, C)
-        for i in range(first, end):
+        for _chunk in range(count_chunks(work)):  # Triton 3.6 loses a count that is only a bound
             state = _meet_states(_rebuild(state, tiles, barriers, i), tiles, barriers, i, C)
-        first = end
+            i += 1
 
 
 @jit
