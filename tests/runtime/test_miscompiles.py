@@ -49,3 +49,17 @@ def test_known_faults(name):
     lines, expected = PROGRAMS[name]
     sass = "\n".join(f"/*{16 * n:04x}*/  {line} ;" for n, line in enumerate([*lines, "EXIT"]))
     assert miscompiled_in(sass) == expected
+
+
+def test_the_rewrite_for_racecheck_keeps_each_count_and_the_bytes():
+    arrivals = pytest.importorskip("support.arrivals")
+    expect = "@%p2 mbarrier.arrive.expect_tx.shared::cta.b64 _, [%r2], 8192;"
+    rewritten = arrivals.by_every_thread(
+        "@%p1 mbarrier.init.shared::cta.b64 [%r1], 2; bar.sync 2, 128;"
+        f" @%p1 mbarrier.arrive.shared::cta.b64 _, [%r1]; {expect}"
+    )
+    assert rewritten == (
+        "@%p1 mbarrier.init.shared::cta.b64 [%r1], 512; bar.sync 2, 128;"
+        f" mbarrier.arrive.shared::cta.b64 _, [%r1], 2; {expect}"
+        " @%p2 mbarrier.arrive.shared::cta.b64 _, [%r2], 255;"
+    )

@@ -13,7 +13,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 WHOLE = 256  # the count of one role's arrival, which its threads share
 _BARRIER = r"bar(?:rier)?\.(?:warp\.sync|sync\s+\d+, (\d+))"
 _MBARRIER = (
-    r"(@%p\d+) mbarrier\.(init|arrive|arrive\.expect_tx)\.\S+ (?:_, )?(\[[^\]]+\])(?:, (\d+))?;"
+    r"(@%p\d+) mbarrier\.(init|arrive\.expect_tx|arrive)\.\S+ (?:_, )?(\[[^\]]+\])(?:, (\d+))?;"
 )
 
 
