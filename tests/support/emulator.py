@@ -173,27 +173,22 @@ class _Descriptor:
         return pointers, TensorHandle(inside, tl.int1)
 
 
-def _tma_load(descriptor, place, barrier, tile):
+def _read(descriptor, place, tile):
     places = descriptor.pointers_and_mask(place, tile)
-    values = interpreter_builder.create_masked_load(*places, None, None, None, False)
+    return widened(interpreter_builder.create_masked_load(*places, None, None, None, False)).data
+
+
+def _tma_load(descriptor, place, barrier, tile):
+    barrier.cells[0].copies.append((tile, _read(descriptor, place, tile)))
     tile.cells[...] = np.nan
-    barrier.cells[0].copies.append((tile, widened(values).data))
     barrier.cells[0].update(0, -2 * tile.cells.size)
 
 
-def _tma_store(descriptor, place, tile):
+def _tma_store(descriptor, place, tile, adds=False):
     pointers, mask = descriptor.pointers_and_mask(place, tile)
-    interpreter_builder.create_masked_store(pointers, tile.load(None).handle, mask, None, None)
-    threading.current_thread().stores.append(_Borrowed(tile))
-
-
-def _tma_add(descriptor, place, tile):
-    pointers, mask = descriptor.pointers_and_mask(place, tile)
-    before = widened(
-        interpreter_builder.create_masked_load(pointers, mask, None, None, None, False)
-    )
-    total = _tensor(before.data.astype(np.float32) + tile.cells, tile.dtype)
-    interpreter_builder.create_masked_store(pointers, total.handle, mask, None, None)
+    cells = tile.cells + _read(descriptor, place, tile) if adds else tile.cells
+    values = _tensor(cells, tile.dtype).handle
+    interpreter_builder.create_masked_store(pointers, values, mask, None, None)
     threading.current_thread().stores.append(_Borrowed(tile))
 
 
@@ -305,7 +300,7 @@ sys.modules["fastweight.tiles.hopper.names"] = types.SimpleNamespace(
     tma=types.SimpleNamespace(make_tensor_descriptor=_Descriptor, store_wait=_store_wait),
     async_copy=types.SimpleNamespace(commit_group=_commit_group, wait_group=_wait_group),
     async_load=_async_load,
-    tma_add=_tma_add,
+    tma_add=functools.partial(_tma_store, adds=True),
     tma_load=_tma_load,
     tma_store=_tma_store,
     warpgroup_mma=_warpgroup_mma,
