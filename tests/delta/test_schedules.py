@@ -13,8 +13,9 @@ pytest.importorskip("triton")
 from fastweight import use_backend
 from fastweight.engines.delta import triton_backend as kernels
 from fastweight.engines.delta.config import Layer, choose_configs
-from fastweight.engines.delta.schedule import Batch, ScanSchedule, schedule_scan
+from fastweight.engines.delta.schedule import ScanSchedule, schedule_scan
 from fastweight.runtime.device import TARGETS, target_of
+from fastweight.tiles.posts import Batch, Spacing
 
 
 @pytest.fixture
@@ -25,10 +26,10 @@ def replan(monkeypatch, triton_backend):
 
 
 def forced(variant=0, size=0, interval=None, shortest=None):
-    def schedule(configs, batch, multiprocessors):
+    def schedule(configs, *_):
         if variant >= len(configs) or (size and not configs[0].splits):
             pytest.skip("not used on this GPU")
-        return ScanSchedule(variant, interval or size, size, shortest or size)
+        return ScanSchedule(variant, Spacing(interval or size, size, shortest or size))
 
     return schedule
 
@@ -101,14 +102,15 @@ def test_the_tile_sizes_of_other_gpus(replan, target, dims, dtype):
 def test_long_sequences_with_few_heads_are_split_and_full_grids_are_not():
     def schedule(heads, sequences, chunks, rows=1, directions=1):
         configs = choose_configs(Layer(heads, heads, 128, 128, torch.bfloat16), TARGETS["sm_90"])
-        batch = Batch(sequences, rows * chunks, chunks, directions, True)
-        return schedule_scan(configs, batch, 132)
+        return schedule_scan(
+            configs, Batch(sequences, rows, 64 * chunks, 64), directions, True, 132
+        )
 
-    assert 0 < schedule(8, 1, 512).size < 512 / 4
-    assert 0 < schedule(8, 1, 512, directions=2).size < 512 / 2
-    assert schedule(8, 1, 4) == ScanSchedule(variant=0)
-    assert schedule(32, 8, 512, rows=8) == ScanSchedule(variant=1)
-    ragged = schedule(8, 40, 512)  # of which one may have nearly all tokens
+    assert 0 < schedule(8, 1, 512).spacing.size < 512 / 4
+    assert 0 < schedule(8, 1, 512, directions=2).spacing.size < 512 / 2
+    assert schedule(8, 1, 4) == ScanSchedule(0, Spacing())
+    assert schedule(32, 8, 512, rows=8) == ScanSchedule(1, Spacing())
+    ragged = schedule(8, 40, 512).spacing  # of which one may have nearly all tokens
     assert 0 < ragged.interval < ragged.size < ragged.shortest < 512 / 4
 
 

@@ -86,12 +86,14 @@ def test_no_tokens(backend, model, lengths, options):
 
 
 @pytest.mark.parametrize(
-    ("model", "segments", "options"),
-    [("rwkv6", 3, {}), ("gsa", 2, {}), ("gla", 7, {"reverse": True})],
+    ("model", "spacing", "options"),
+    [("rwkv6", (1, 2, 3), {}), ("gsa", (2, 2, 2), {}), ("gla", (1, 1, 1), {"reverse": True})],
     ids=str,
 )
-def test_segments(triton_backend, monkeypatch, model, segments, options):
-    monkeypatch.setattr(f"{CONFIG}.count_segments", lambda *_: segments)
+def test_segments(triton_backend, monkeypatch, model, spacing, options):
+    from fastweight.tiles.posts import Spacing
+
+    monkeypatch.setattr(f"{CONFIG}.space_scan", lambda *_: Spacing(*spacing))
     arguments = make(model, [0, 200, 5], state_v_first=bool(options)) | options
     gate_of(arguments).mul_(0.05)
     assert_accurate(arguments)

@@ -15,6 +15,7 @@ from torch import Tensor
 from fastweight.runtime.constants import CPU_CACHE_ELEMENTS
 
 _DEVICE_ELEMENTS = 1 << 24  # of a tile: enough to amortise its launches
+_MOST_STATELESS = 32  # packed sequences that count towards an average length
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,21 @@ def is_stateless(p: Any, chunk: int, has_final: bool) -> bool:
     return plain and 0 < p.v.shape[1] <= chunk and not p.batch_invariant
 
 
+def averages_at_most(p: Any, tokens: int) -> bool:
+    """Whether a problem's sequences are that short. Without states, many are likely padding."""
+    is_padded = p.cu_seqlens is not None and p.initial_state is None
+    sequences = min(p.sequences, _MOST_STATELESS) if is_padded else p.sequences
+    return bool(p.v.shape[0] * p.v.shape[1] <= tokens * sequences)
+
+
 def count_entries(number: int, tokens: int, packed: bool, chunk: int) -> int:
     """The entries that `number` sequences need, in rows of `tokens`. See `tiles.sequences`."""
     return tokens // chunk + number if packed else number * ((tokens + chunk - 1) // chunk)
+
+
+def count_chunk_states(entries: int, tokens: int, chunk: int, is_by_entry: bool) -> int:
+    """For each head. See `tiles.workspaces`."""
+    return entries if is_by_entry else tokens // chunk + 1
 
 
 def gathered_visits(tokens: int, offsets: Tensor, chunk: int) -> list[Visit]:

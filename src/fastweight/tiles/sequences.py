@@ -1,9 +1,9 @@
 """Where each sequence and chunk lies, worked out on the device.
 
-Every chunk has an *entry* in the workspaces. In a dense batch, sequence n owns the entries from
-`n * ceil(T / chunk)`. In a packed one it owns those from `start // chunk + n`, which needs no
-prefix sum and leaves at most one entry per sequence empty. Offsets are clamped into the tensor, so
-that bad ones give wrong results but no stray access.
+*Entries* number the chunks. In a dense batch, sequence n owns those from `n * ceil(T / chunk)`. In
+a packed one it owns those from `start // chunk + n`, which needs no prefix sum and leaves at most
+one entry per sequence empty. Offsets are clamped into the tensor, so that bad ones give wrong
+results but no stray access.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ class Sequences(NamedTuple):
     number: int
     tokens: int
     entries: int
+    places: int  # how many sequences have them, as in `laps`
 
 
 class Span(NamedTuple):
@@ -33,10 +34,10 @@ class Span(NamedTuple):
     entry: tl.tensor
 
 
-def sequences_of(p: Any, entries: int) -> Sequences:
-    """Those of a problem, whose workspaces have so many entries for each head."""
+def sequences_of(p: Any, entries: int = 0, places: int = 0) -> Sequences:
+    """Those of a problem."""
     offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    return Sequences(offsets, hide(p.sequences), hide(p[0].shape[1]), hide(entries))
+    return Sequences(offsets, *map(hide, (p.sequences, p[0].shape[1], entries, places)))
 
 
 @triton.jit
@@ -95,22 +96,3 @@ def chunk_span(sequences: Sequences, entry: tl.tensor, CHUNK: tl.constexpr) -> S
     skipped = (entry - sequence.entry) * CHUNK
     length = tl.where(skipped < 0, 0, tl.minimum(tl.maximum(sequence.length - skipped, 0), CHUNK))
     return Span(sequence.batch, sequence.start + skipped, length, entry)
-
-
-@triton.jit
-def segment_span(
-    sequence: Span, segment: tl.tensor, segments: tl.tensor, CHUNK: tl.constexpr
-) -> tuple[Span, tl.tensor]:
-    """The tokens of one of a sequence's equal segments, and the last segment that is in use."""
-    chunks = tl.maximum(tl.cdiv(sequence.length, CHUNK), 1)
-    each = tl.cdiv(chunks, segments)
-    skipped = segment * each * CHUNK
-    length = tl.minimum(sequence.length - skipped, each * CHUNK)
-    span = Span(sequence.batch, sequence.start + skipped, length, sequence.entry + segment * each)
-    return span, (chunks - 1) // each
-
-
-@triton.jit
-def workspace_index(sequences: Sequences, head: tl.tensor, entry: tl.tensor) -> tl.tensor:
-    """The int64 position of a chunk in a workspace laid out as `[heads, entries, ...]`."""
-    return reveal(sequences.entries) * head + entry

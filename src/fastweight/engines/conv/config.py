@@ -9,7 +9,7 @@ CHUNK = 128  # tokens that one program walks
 WIDTHS = range(2, 5)
 MAX_HEAD_DIM = 1024
 
-_CHANNELS, _WARPS = 512, 4  # of a program: four for each thread
+CHANNELS, _WARPS = 512, 4  # of a program: four for each thread
 _PLAIN_HEAD = 128
 
 
@@ -38,7 +38,7 @@ def choose_variant(
     unit_channels = unit_heads * head_dim
     head_dim = head_dim if first < unit_channels else _PLAIN_HEAD
     columns = 1 << (head_dim - 1).bit_length()
-    rows = max(_CHANNELS // columns, 1)
+    rows = max(CHANNELS // columns, 1)
     tile = head_dim, rows, columns, -(-count // (rows * head_dim))
     config = Config(channels, first, count, width, silu, unit_channels, *tile)
-    return Variant(config, _WARPS * rows * columns // _CHANNELS)
+    return Variant(config, _WARPS * rows * columns // CHANNELS)

@@ -13,6 +13,7 @@ from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.gates import gates_of
 from fastweight.tiles.integers import hide
+from fastweight.tiles.laps import count_places
 from fastweight.tiles.scalars import scalars
 from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.slots import Slots
@@ -57,13 +58,9 @@ class Call:
     def cut_into_chunks(self, chunk: int) -> None:
         self.chunk = chunk
         self.entries = count_entries(self.number, self.tokens, self.packed, chunk)
-        self.sequences = sequences_of(self.p, self.entries)
-
-    def per_chunk(self, heads: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return self.p.v.new_empty((heads, self.entries or 1, rows, columns), dtype=dtype)
-
-    def new_vectors(self, rows: int) -> Tensor:
-        return self.per_chunk(self.layer.value_heads, rows, self.chunk, torch.float32)
+        self.places = count_places(self.p, self.layer.value_heads)
+        self.chunk_places = self.entries - self.number + self.places
+        self.sequences = sequences_of(self.p, self.entries, self.places)
 
     def into_pool(self, r: Prefill, is_gathered: bool = False) -> dict[str, Any]:
         """A forward scan's results, for a problem whose initial states are the pool."""

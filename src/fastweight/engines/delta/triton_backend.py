@@ -2,27 +2,28 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastweight.engines.delta.call import Call, new_like
 from fastweight.engines.delta.config import MAX_KEY_DIM, choose_configs
 from fastweight.engines.delta.kernels.gate_gradients import gate_gradients, gate_variant
-from fastweight.engines.delta.kernels.gradients import Buffers, chunk_gradients
-from fastweight.engines.delta.kernels.posts import Posts
+from fastweight.engines.delta.kernels.gradients import chunk_gradients
 from fastweight.engines.delta.kernels.prepare import prepare_chunks
 from fastweight.engines.delta.kernels.scans import scan_backward, scan_forward, scan_maps
-from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS, prepared_elements
+from fastweight.engines.delta.kernels.workspace import FACTORS, SUMS, prepared_width
 from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
-from fastweight.engines.delta.schedule import Batch, ScanSchedule, schedule_scan
+from fastweight.engines.delta.schedule import ScanSchedule, schedule_scan
 from fastweight.runtime.backends import require_width
+from fastweight.runtime.chunks import count_chunk_states
 from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
 from fastweight.runtime.plan import Plan
-from fastweight.tiles.integers import hide
+from fastweight.tiles.posts import Batch, new_posts, posts_at_cuts
 from fastweight.tiles.strided import STATE_ROWS, Strided, strided
+from fastweight.tiles.workspaces import ChunkStates, chunk_states
 
-_NO_LENGTH = 2**31 - 1
 _MOST_GATHERED = 256  # states that a prefill copies, so that it may cut
 
 
@@ -32,8 +33,8 @@ class Scanned(NamedTuple):
     errors: Strided
     dv: Strided
     d_initial: Strided | None
-    states: Tensor  # that enter each chunk
-    d_states: Tensor  # of those that leave it
+    states: ChunkStates  # that enter each chunk
+    d_states: ChunkStates  # of those that leave it
 
 
 class ScanCall(Call):
@@ -45,28 +46,28 @@ class ScanCall(Call):
         self.configs = choose_configs(self.layer, target_of(p.v.device))
         self.config = self.configs[0]
         self.cut_into_chunks(self.config.chunk)
+        self.batch = Batch(self.number, p.v.shape[0], self.tokens, self.chunk)
         self.directions = 1 + (d_out is not None)
         self.schedule = self.choose_schedule(not p.batch_invariant)
 
     def choose_schedule(self, may_cut: bool) -> ScanSchedule:
-        longest = -(-self.tokens // self.chunk)
-        batch = Batch(self.number, self.p.v.shape[0] * longest, longest, self.directions, may_cut)
-        return schedule_scan(self.configs, batch, multiprocessors_of(self.p.v.device))
+        multiprocessors = multiprocessors_of(self.p.v.device)
+        return schedule_scan(self.configs, self.batch, self.directions, may_cut, multiprocessors)
 
-    def new_posts(self, interval: int) -> tuple[Posts, int]:
-        """With that many chunks between them, and their number."""
-        _, _, size, shortest = self.schedule
-        lengths = interval * self.chunk, size * self.chunk, (shortest - 1) * self.chunk + 1
-        number = self.p.v.shape[0] * self.tokens // lengths[0] if interval else 0
-        return Posts(hide(number), *(hide(x if x > 0 else _NO_LENGTH) for x in lengths)), number
+    def new_rows(self, width: int, dtype: torch.dtype) -> Tensor:
+        """For each value head and token."""
+        shape = self.layer.value_heads, self.batch.rows * self.tokens or 1, width
+        return self.p.v.new_empty(shape, dtype=dtype)
 
-    def new_states(self) -> Tensor:
-        c = self.config
-        return self.per_chunk(c.value_heads, c.state_rows, c.state_width, self.layer.dtype)
+    def new_states(self, has_ends: bool) -> ChunkStates:
+        c, is_by_entry = self.config, has_ends or not self.packed
+        number = count_chunk_states(self.entries, self.tokens, self.chunk, is_by_entry)
+        shape = c.value_heads, number or 1, c.state_rows, c.state_width
+        return chunk_states(self.p.v.new_empty(shape), is_by_entry)
 
     def new_workspace(self) -> Tensor:
-        chunks, size = self.layer.value_heads * self.entries, self.layer.dtype.itemsize
-        return self.p.v.new_empty((prepared_elements(chunks, self.chunk, size),))
+        dtype = self.layer.dtype
+        return self.new_rows(prepared_width(self.chunk, dtype.itemsize), dtype)
 
     def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
         """The arguments that all scans share. It may replace q and k by their unit rows."""
@@ -77,7 +78,7 @@ class ScanCall(Call):
         self.plan.launch(
             prepare_chunks,
             Variant(c, c.prepare_warps, c.prepare_registers),
-            (self.entries * c.value_heads // c.prepare_heads, 1),
+            (self.chunk_places * c.value_heads // c.prepare_heads, 1),
             q=q,
             k=k,
             unit_q=self.q if c.stores_unit_rows else None,
@@ -94,17 +95,17 @@ class ScanCall(Call):
     def launch_scan(self, kernel: Any, shared: dict[str, Any], **own: Any) -> None:
         """After the maps, if there may be cuts."""
         c, scans = self.config, self.directions * self.config.value_heads
-        posts, cuts = self.new_posts(self.schedule.size)
+        posts, cuts = posts_at_cuts(self.batch, self.schedule.spacing)
         rows = cuts * scans * (c.state_rows + c.key_block)
         maps = self.p.v.new_empty((2 * rows * c.key_block,)) if cuts else shared["workspace"]
         if c.splits:
             variant, grid = Variant(c, c.scan_warps), (rows // c.value_block, 1)
             self.plan.launch(scan_maps, variant, grid, shared, posts=posts, maps=maps)
-        posts, number = self.new_posts(self.schedule.interval)
+        posts, number = new_posts(self.batch, self.schedule.spacing)
         own |= {"posts": posts, "maps": maps, "initial": self.initial}
         for index, c in enumerate(self.configs):
             variant, chosen = Variant(c, c.scan_warps), index == self.schedule.variant
-            grid = (number + self.number) * scans * c.state_rows // c.value_block, 1
+            grid = (number + self.places) * scans * c.state_rows // c.value_block, 1
             self.plan.launch(kernel, variant, grid, shared, own, when=chosen)
 
     def scan(self, **results: Any) -> None:
@@ -115,12 +116,13 @@ class ScanCall(Call):
         """Every segment reads the initial state, which the last one would replace."""
         if r.writes_back and self.number * self.layer.value_heads > _MOST_GATHERED:
             self.schedule = self.choose_schedule(may_cut=False)
-        results = self.into_pool(r, is_gathered=self.schedule.size > 0 and r.writes_back)
+        results = self.into_pool(r, is_gathered=self.schedule.spacing.size > 0 and r.writes_back)
         self.scan(**results)
         return (results["out"].data,)
 
     def scan_both_ways(self, shared: dict[str, Any], d_final_state: Tensor | None) -> Scanned:
-        p, (states, d_states) = self.p, (self.new_states() for _ in range(2))
+        p = self.p
+        states, d_states = (self.new_states(x is not None) for x in (self.initial, d_final_state))
         found = Scanned(
             new_like(p.v), new_like(p.v), new_like(p.initial_state, STATE_ROWS), states, d_states
         )
@@ -144,7 +146,7 @@ def prefill(plan: Plan, p: Problem, r: Prefill) -> tuple[Tensor]:
 def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: Any) -> Tensor:
     """See `operator.states_at`."""
     call = ScanCall(plan, p)
-    c, states = call.config, call.new_states()
+    c, states = call.config, call.new_states(has_ends=True)
     call.scan(states=states)
 
     def pick(states: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
@@ -152,14 +154,17 @@ def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: 
         return by_chunk[positions // c.chunk + owners].to(dtype)
 
     return plan.compute(
-        pick, states, positions, owners, like=p.empty_states_at(positions, owners, dtype)
+        pick, states.data, positions, owners, like=p.empty_states_at(positions, owners, dtype)
     )
 
 
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """All gradients."""
     call = ScanCall(plan, p, d_out)
-    c, factors, sums = call.config, call.new_vectors(FACTORS.value), call.new_vectors(SUMS.value)
+    c, (factors, sums) = (
+        call.config,
+        (call.new_rows(x.value, torch.float32) for x in (FACTORS, SUMS)),
+    )
     errors, dv, d_initial, states, d_states = call.scan_both_ways(
         call.prepare(factors), d_final_state
     )
@@ -167,21 +172,24 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
     plan.launch(
         chunk_gradients,
         Variant(c, c.gradient_warps),
-        (call.entries * c.key_heads, 1),
+        (call.chunk_places * c.key_heads, 1),
         q=call.q,
         k=call.k,
         d_out=call.d_out,
         errors=errors,
         dv=dv,
         sequences=call.sequences,
-        buffers=Buffers(factors, states, d_states, sums),
+        factors=factors,
+        states=states,
+        d_states=d_states,
+        sums=sums,
         dq=dq,
         dk=dk,
         scale=p.query_scale,
     )
     results = {"dq": dq, "dk": dk, "dv": dv} | call.new_gate_gradients()
     variant = gate_variant(call.layer, call.chunk)
-    grid = call.entries * call.layer.value_heads // variant.config.heads, 1
+    grid = call.chunk_places * call.layer.value_heads // variant.config.heads, 1
     given = {"gates": call.gates, "sequences": call.sequences, "sums": sums}
     plan.launch(gate_gradients, variant, grid, given, results)
     return call.gradients(results, d_initial)

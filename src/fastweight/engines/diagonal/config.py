@@ -12,8 +12,8 @@ import torch
 from fastweight.engines.diagonal.problem import chunk_length
 from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import Target, pipeline_stages
+from fastweight.tiles.posts import Batch, Spacing, space_posts
 
-_MOST_WALKED = 8  # tokens in an average sequence
 # A segment's map costs about half of its scan, so two segments gain little.
 _FEWEST_SEGMENTS, _MOST_SEGMENTS, _FEWEST_CHUNKS = 3, 32, 8
 
@@ -115,13 +115,12 @@ def with_parts(walk: Variant, parts: int) -> Variant:
     return walk._replace(config=replace(walk.config, parts=parts, part_block=_power_of_2(parts, 1)))
 
 
-def is_short(tokens: int, sequences: int) -> bool:
-    """Whether a batch is better walked a token at a time."""
-    return tokens <= _MOST_WALKED * sequences
-
-
-def count_segments(c: Config, programs: int, chunks: int, multiprocessors: int) -> int:
-    """Into how many parts a scan of `programs` cuts sequences of `chunks` chunks on average."""
-    resident = multiprocessors * (2 if c.key_block <= 64 else 1)
-    segments = min(resident // max(programs, 1), chunks // _FEWEST_CHUNKS, _MOST_SEGMENTS)
-    return segments if segments >= _FEWEST_SEGMENTS else 1
+def space_scan(
+    c: Config, batch: Batch, programs: int, may_cut: bool, multiprocessors: int
+) -> Spacing:
+    """For a scan with so many programs to a segment."""
+    share = programs / (multiprocessors * (2 if c.key_block <= 64 else 1))
+    most = int(1 / (max(batch.rows, 1) * share)) if may_cut and share else 1
+    segments = min(most, batch.longest // _FEWEST_CHUNKS, _MOST_SEGMENTS)
+    size = -(-batch.longest // segments) if segments >= _FEWEST_SEGMENTS else 0
+    return space_posts(batch, share, size, size and (_FEWEST_SEGMENTS - 1) * size + 1)

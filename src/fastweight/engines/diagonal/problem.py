@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastweight.runtime.chunks import count_entries
+from fastweight.runtime.chunks import count_chunk_states, count_entries
 
 MAX_KEY_DIM = 256  # of the kernels. It bounds the channels that decay, and not the others
 
@@ -86,9 +86,15 @@ class Problem(NamedTuple):
         d_bonus = None if self.bonus is None else self.bonus.new_empty(self.bonus.shape)
         return Gradients._make([*tokenwise, d_initial, d_bonus])
 
+    @property
+    def keeps_by_entry(self) -> bool:
+        """The layout of `empty_chunk_states`, as in `tiles.workspaces`."""
+        return self.cu_seqlens is None or self.initial_state is not None
+
     def empty_chunk_states(self, dtype: torch.dtype | None = None) -> Tensor:
         """For the state that enters each chunk. Every back end fills and reads the same format."""
-        shape = self.v.shape[2], self.entries, self.v.shape[3], self.k.shape[3]
+        number = count_chunk_states(self.entries, self.v.shape[1], self.chunk, self.keeps_by_entry)
+        shape = self.v.shape[2], number, self.v.shape[3], self.k.shape[3]
         return self.v.new_empty(shape, dtype=dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastweight.engines.diagonal import slots
 from fastweight.engines.diagonal.problem import Gradients, Problem
 from fastweight.engines.diagonal.torch_chunks import Chunks
-from fastweight.engines.diagonal.torch_slabs import Slab, plan_slabs
+from fastweight.engines.diagonal.torch_slabs import Slab, number_states, plan_slabs
 from fastweight.engines.diagonal.torch_token import is_step, take_slot_step, take_step
 from fastweight.runtime.chunks import is_stateless
 from fastweight.runtime.decay import Decay
@@ -69,7 +69,9 @@ def _scan(
             updates = v[heads].mT @ (chunks.k * chunks.write)[heads]
             entering = _carry(states, slab, chunks.total[heads], updates, False)
             if kept is not None:
-                kept[:, slab.entries] = entering.movedim(2, 0).to(kept.dtype)
+                kept[:, slab.kept] = entering.movedim(2, 0).to(kept.dtype)
+                if not p.keeps_by_entry:  # empty entries have that number too
+                    kept[:, 0] = 0
         yield slab, chunks, v, None if entering is None else _for_queries(p, entering)
 
 
@@ -105,12 +107,12 @@ def _forward(p: Problem, want_final_state: bool, kept: Tensor | None) -> Results
     return out, None if final is None or states is None else final.copy_(_user_layout(p, states))
 
 
-def _entries(p: Problem, group: Group) -> Tensor:
-    """Those of the batch that a group's own stand for."""
+def _kept_by(p: Problem, group: Group) -> Tensor:
+    """The chunk states of the batch that a group's own stand for."""
     starts, sequences = torch.tensor(group.starts), torch.tensor(group.sequences)
     chunks = -(-group.length // p.chunk)
     firsts = sequences * chunks if p.cu_seqlens is None else starts // p.chunk + sequences
-    return (firsts[:, None] + torch.arange(chunks)).flatten()
+    return number_states(p, firsts[:, None] + torch.arange(chunks), sequences[:, None]).flatten()
 
 
 def _forward_keeping(p: Problem, want_final_state: bool, keep: bool) -> Results:
@@ -123,7 +125,7 @@ def _forward_keeping(p: Problem, want_final_state: bool, keep: bool) -> Results:
         own = None if kept is None else dense.empty_chunk_states().zero_()
         results = _forward(dense, want_final_state, own)
         if kept is not None and own is not None:
-            kept[:, _entries(p, group)] = own
+            kept[:, _kept_by(p, group)] = own
         return results
 
     return *Groups(p).forward(job, want_final_state), kept
@@ -154,7 +156,7 @@ def _backward(p: Problem, d_out: Tensor, d_final: Tensor | None, kept: Tensor | 
         scores, d_scores = chunks.scores(q), d_result @ v.mT
         dv, dg, entering, d_leaving = scores.mT @ d_result, torch.zeros_like(q), None, None
         if kept is not None and d_states is not None:
-            entering = _for_queries(p, kept[:, slab.entries].movedim(0, 2).to(q.dtype))
+            entering = _for_queries(p, kept[:, slab.kept].movedim(0, 2).to(q.dtype))
             d_leaving = _carry(d_states, slab, chunks.total, d_result.mT @ (q * chunks.read), True)
             dv += (chunks.k * chunks.write) @ d_leaving.mT
             dg += (entering * d_leaving).sum(-2, keepdim=True) * chunks.total.exp()
@@ -184,7 +186,7 @@ def backward(
         return _backward(p, d_out, d_final, kept)
 
     def job(group: Group, dense: Problem, d_rows: Tensor, d_states: Tensor | None) -> Gradients:
-        own = None if kept is None else kept[:, _entries(p, group)]
+        own = None if kept is None else kept[:, _kept_by(p, group)]
         return _backward(dense, d_rows, d_states, own)
 
     return Groups(p).backward(job, d_out, d_final)

@@ -19,7 +19,7 @@ class Slab(NamedTuple):
     tokens: Tensor  # [rows, chunks, length]
     present: Tensor  # [rows, chunks, length]
     owners: Tensor  # [rows, chunks]: sequences
-    entries: Tensor  # [rows, chunks]
+    kept: Tensor  # [rows, chunks]: which of the chunk states enters each
 
     def read(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """`[rows, chunks, heads, length, channels]`, with zeros for absent tokens."""
@@ -31,6 +31,16 @@ class Slab(NamedTuple):
         tiles = tiles.transpose(2, 3).to(x.dtype).where(self.present[..., None, None], 0)
         positions = self.rows * x.shape[1] + self.tokens
         x.flatten(0, 1).index_add_(0, positions.flatten(), tiles.flatten(0, 2))
+
+
+def number_states(p: Problem, entries: Tensor, owners: Tensor) -> Tensor:
+    """Which of `empty_chunk_states` enter those entries of those sequences."""
+    if p.keeps_by_entry or p.cu_seqlens is None:
+        return entries
+    offsets = p.cu_seqlens.long().clamp(0, p.v.shape[1])
+    start, end = offsets[owners], offsets[owners + 1]
+    token = (entries - owners + int(p.reverse)) * p.chunk + start % p.chunk
+    return torch.where((token > start) & (token < end), token // p.chunk, 0)
 
 
 def plan_slabs(p: Problem, stateless: bool) -> list[Slab]:
@@ -59,7 +69,7 @@ def plan_slabs(p: Problem, stateless: bool) -> list[Slab]:
     if p.reverse:
         positions, present = positions.flip(1, 2), present.flip(1, 2)
         owners, entries = owners.flip(1), entries.flip(1)
-    whole = rows[..., None], positions, present, owners, entries
+    whole = rows[..., None], positions, present, owners, number_states(p, entries, owners)
     lanes = min(most, batch)
     chunks = most // lanes
     return [

@@ -17,16 +17,22 @@ from fastweight.engines.diagonal.problem import MAX_KEY_DIM, Gradients, Problem
 from fastweight.engines.diagonal.slots import SlotGradients, SlotProblem
 from fastweight.runtime.backends import Declined, require_width
 from fastweight.runtime.buffer import computed
+from fastweight.runtime.chunks import averages_at_most, count_chunk_states
 from fastweight.runtime.compile import Grid, Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
 from fastweight.runtime.differentiation import Results
 from fastweight.runtime.plan import Plan
+from fastweight.tiles.laps import count_places
+from fastweight.tiles.posts import Batch, new_posts, posts_at_cuts
 from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.strided import STATE_ROWS, Strided, strided
+from fastweight.tiles.workspaces import ChunkStates, chunk_states
+
+_MOST_WALKED = 8  # tokens in an average sequence
 
 
 def _sum_shares(bonus: Tensor, shares: Tensor) -> Tensor:
-    return shares[..., : bonus.shape[1]].sum(1).to(bonus.dtype)
+    return shares[..., : bonus.shape[1]].sum(0).to(bonus.dtype)
 
 
 def _ends(initial: Tensor | None, final: Tensor | None) -> dict[str, Any]:
@@ -37,10 +43,13 @@ class Call:
     """The Hopper back end replaces `fuse`, `launch_prepare` and `launch_gradients`."""
 
     def __init__(self, plan: Plan, p: Problem, slotted: bool = False) -> None:
-        self.launch, self.p, self._heads, self._entries = plan.launch, p, p.q.shape[2], p.entries
+        self.launch, self.p, self._heads = plan.launch, p, p.q.shape[2]
         self.q, self.v = strided(p.q), strided(p.v)
         self._bonus = None if p.bonus is None else p.bonus.contiguous()
-        self._sequences = sequences_of(p, self._entries)
+        self._batch = Batch(p.sequences, *p.v.shape[:2], p.chunk)
+        self._places = count_places(p, self._heads)
+        self._chunk_places = p.entries - p.sequences + self._places
+        self._sequences = sequences_of(p, p.entries, self._places)
         # What every kernel but the scans takes.
         self.shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self._sequences}
         self.shared["scale"] = p.query_scale
@@ -55,32 +64,41 @@ class Call:
         )
         self._variants = config.choose_variants(layer, p.v.dtype, slotted, target_of(p.v.device))
 
-    def _per_chunk(self, heads: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.p.v.new_empty((heads, self._entries or 1, *shape), dtype=dtype)
+    def _new_rows(self, width: int) -> Tensor:
+        """For each query head and token."""
+        return self.p.v.new_empty((self._heads, self._batch.rows * self._batch.tokens or 1, width))
 
     def _value_blocks(self, variant: Variant) -> int:
         return -(-self.p.v.shape[3] // variant.config.value_block)
 
     def _chunkwise_grid(self) -> Grid:
         c = self._variants.mild_gradients.config
-        return self._entries * self._heads * -(-c.key_dim // c.key_slice), 1
+        return self._chunk_places * self._heads * -(-c.key_dim // c.key_slice), 1
 
-    def new_chunk_states(self, heads: int) -> Tensor:
-        return self._per_chunk(heads, self.p.v.shape[3], self.p.k.shape[3])
+    def new_chunk_states(self, heads: int, has_ends: bool) -> ChunkStates:
+        p, is_by_entry = self.p, has_ends or self.p.cu_seqlens is None
+        number = count_chunk_states(p.entries, p.v.shape[1], p.chunk, is_by_entry)
+        data = p.v.new_empty((heads, number or 1, p.v.shape[3], p.k.shape[3]))
+        return chunk_states(data, is_by_entry)
+
+    def entering_states(self, kept: Tensor | None) -> ChunkStates:
+        if kept is None:
+            return self.new_chunk_states(self.p.v.shape[2], self.p.initial_state is not None)
+        return chunk_states(kept, self.p.keeps_by_entry)
 
     def prepare(self, readers: Strided | None, backward: bool = False) -> Prepared:
         variant, heads = self._variants.prepare, self._heads
         chunk, width = variant.config.chunk, variant.config.key_block
         splits = backward and self.p.v.dtype == torch.bfloat16
         prepared = Prepared(
-            queries=self._per_chunk(heads, chunk, width) if readers else None,
-            keys=self._per_chunk(heads, chunk, width),
-            scores=self._per_chunk(heads, chunk, chunk) if readers else None,
-            residuals=self._per_chunk(heads, chunk, chunk) if splits else None,
-            carries=self._per_chunk(heads, width, dtype=torch.float32),
+            queries=self._new_rows(width) if readers else None,
+            keys=self._new_rows(width),
+            scores=self._new_rows(chunk) if readers else None,
+            residuals=self._new_rows(chunk) if splits else None,
+            carries=self.p.v.new_empty((heads, self.p.entries or 1, width), dtype=torch.float32),
         )
         own = {"q": readers, "bonus": self._bonus, "prepared": prepared}
-        self.launch_prepare((self._entries * heads, 1), self.shared | own)
+        self.launch_prepare((self._chunk_places * heads, 1), self.shared | own)
         return prepared
 
     def launch_prepare(self, grid: Grid, arguments: dict[str, Any]) -> None:
@@ -93,24 +111,29 @@ class Call:
         initial: Tensor | None,
         final: Tensor | None = None,
         out: Tensor | None = None,
-        states: Tensor | None = None,
+        states: ChunkStates | None = None,
         cotangent: Strided | None = None,
     ) -> None:
         """With a `cotangent`, of the state's gradient."""
         p, variant = self.p, self._variants.cotangent_scan if cotangent else self._variants.scan
-        c, programs = variant.config, p.sequences * self._heads * self._value_blocks(variant)
-        chunks = 0 if p.batch_invariant else self._entries // max(p.sequences, 1)
-        segments = config.count_segments(c, programs, chunks, multiprocessors_of(p.v.device))
-        shape = programs, segments - 1, c.value_block + 1, c.key_block
+        c, programs = variant.config, self._heads * self._value_blocks(variant)
+        multiprocessors = multiprocessors_of(p.v.device)
+        spacing = config.space_scan(
+            c, self._batch, programs, not p.batch_invariant, multiprocessors
+        )
+        posts, cuts = posts_at_cuts(self._batch, spacing)
+        shape = cuts, programs, c.value_block + 1, c.key_block
         shared: dict[str, Any] = {
             "v": cotangent or self.v,
             "sequences": self._sequences,
             "prepared": prepared if cotangent else prepared._replace(residuals=None),
             "maps": p.v.new_empty(shape, dtype=torch.float32),
         }
-        self.launch(scan_maps, variant, (programs, segments - 1), shared)
+        self.launch(scan_maps, variant, (cuts * programs, 1), shared, posts=posts)
+        posts, number = new_posts(self._batch, spacing)
         results = _ends(initial, final) | {"out": strided(out), "states": states}
-        self.launch(scan_decays, variant, (programs, segments), shared, results)
+        grid = (number + self._places) * programs, 1
+        self.launch(scan_decays, variant, grid, shared, results, posts=posts)
 
     def whole_pass(self, out: Tensor | None, final: Tensor | None) -> dict[str, Any]:
         own = {"q": self.q, "v": self.v, "bonus": self._bonus, "out": strided(out)}
@@ -120,7 +143,7 @@ class Call:
         """Whether one kernel has taken the whole forward pass."""
         return False
 
-    def read_transposed(self, carries: Tensor, states: Tensor, out: Tensor) -> Tensor:
+    def read_transposed(self, carries: Tensor, states: ChunkStates, out: Tensor) -> Tensor:
         """The softmax's result, which may be `out`."""
         variant, c = self._variants.transposed, self._variants.transposed.config
         own = {"q": self.q, "v": self.v, "carries": carries, "states": states, "out": strided(out)}
@@ -131,7 +154,7 @@ class Call:
         """Launch `decay_gradients` with these arguments too. Returns the gradient of the bonus."""
         own |= self.shared | {"v": self.v, "bonus": self._bonus}
         if self._bonus is not None:
-            shape = self._heads, self._entries, self._variants.mild_gradients.config.key_block
+            shape = self._chunk_places, self._heads, self._variants.mild_gradients.config.key_block
             own["bonus_shares"] = self._bonus.new_full(shape, 0, dtype=torch.float32)
         self.launch_gradients(self._chunkwise_grid(), own)
         if self._bonus is None:
@@ -155,8 +178,7 @@ class Call:
 
 
 def _walks(p: Problem) -> bool:
-    tokens = p.v.shape[0] * p.v.shape[1]
-    return p.recurrent and not p.batch_invariant and config.is_short(tokens, p.sequences)
+    return p.recurrent and not p.batch_invariant and averages_at_most(p, _MOST_WALKED)
 
 
 def forward(plan: Plan, p: Problem, want_final_state: bool, kind: type[Call] = Call) -> Results:
@@ -178,23 +200,23 @@ def backward(
     p: Problem,
     d_out: Tensor,
     d_final: Tensor | None,
-    states: Tensor | None = None,
+    kept: Tensor | None = None,
     slotted: bool = False,
     kind: type[Call] = Call,
 ) -> Gradients:
-    """All gradients. `states` are those that enter each chunk, if the forward pass kept them."""
+    """All gradients. `kept` are the states that enter each chunk, if the forward pass kept them."""
     require_width(p.k, MAX_KEY_DIM)
     call, heads = kind(plan, p, slotted), p.q.shape[2]
     dq, dk, dv, dg, d_initial, _ = p.empty_gradients()
     # In a transposed problem q and the cotangent trade places, and dq is a scan's output.
     readers, results = (strided(d_out), call.q) if p.transposed else (call.q, strided(d_out))
     prepared, scanned = call.prepare(readers, backward=True), dq if p.transposed else None
-    if states is None:
-        states = call.new_chunk_states(p.v.shape[2])
+    states = call.entering_states(kept)
+    if kept is None:
         call.scan(prepared, initial=p.initial_state, out=scanned, states=states)
     elif p.transposed:
         call.scan(prepared, initial=p.initial_state, out=scanned)
-    d_states = call.new_chunk_states(heads)
+    d_states = call.new_chunk_states(heads, d_final is not None)
     call.scan(
         prepared, initial=d_final, final=d_initial, out=dv, states=d_states, cotangent=results
     )
@@ -224,12 +246,12 @@ def _slot_pass(
     if kept is not None and p.cu_seqlens is not None:  # some chunks are empty, and must not vary
         kept = computed(Tensor.zero_, kept)
     if p.transposed:
-        states = call.new_chunk_states(p.v.shape[2]) if kept is None else kept
-        prepared = call.prepare(None)
+        states, prepared = call.entering_states(kept), call.prepare(None)
         call.scan(prepared, initial=p.initial_state, final=final, states=states)
         out = call.read_transposed(prepared.carries, states, out)
     else:
-        call.scan(call.prepare(call.q), initial=p.initial_state, final=final, out=out, states=kept)
+        results = {"out": out, "states": None if kept is None else call.entering_states(kept)}
+        call.scan(call.prepare(call.q), initial=p.initial_state, final=final, **results)
     return out, final, kept
 
 

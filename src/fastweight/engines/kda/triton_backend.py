@@ -40,19 +40,21 @@ class ChannelCall(ScanCall):
         self.wide = torch.bfloat16 if p.v.dtype == torch.bfloat16 else torch.float32
         self.given = {"q": self.q, "k": self.k, "sequences": self.sequences}
         self.gate = {"g": strided(self.p.g), "gates": self.gates}
-        self.vectors = self.new_vectors(FEEDS_STATE.value + self.variant.config.slices)
-        self.pairs = self.new_squares(self.wide)
+        self.vectors = self.new_rows(FEEDS_STATE.value + self.variant.config.slices, torch.float32)
+        self.pairs = self.new_rows(self.chunk, self.wide)
 
-    def new_squares(self, dtype: torch.dtype) -> Tensor:
-        return self.per_chunk(self.layer.value_heads, self.chunk, self.chunk, dtype)
+    def new_entries(self) -> Tensor:
+        """With a number for each key channel."""
+        shape = self.config.value_heads, self.entries or 1, self.config.key_block
+        return self.p.v.new_empty(shape, dtype=torch.float32)
 
     def new_channels(self, dtype: torch.dtype | None = None) -> Any:
         """Like q, for each value head."""
         return strided(self.p.v.new_empty(self.p.g.shape, dtype=dtype))
 
     def launch(self, kernel: Any, programs: int, *shared: Any, **own: Any) -> None:
-        """With so many programs for each entry."""
-        self.plan.launch(kernel, self.variant, (self.entries * programs, 1), *shared, **own)
+        """With so many programs for each place."""
+        self.plan.launch(kernel, self.variant, (self.chunk_places * programs, 1), *shared, **own)
 
     def launch_prepare(self, *arguments: dict[str, Any]) -> None:
         bands = self.variant.config.bands
@@ -63,17 +65,20 @@ class ChannelCall(ScanCall):
     def launch_gradients(self, of_states: dict[str, Any], *arguments: dict[str, Any]) -> None:
         c, (common, of_heads, *_) = self.variant.config, arguments
         handed = {"d_writers": self.new_channels(self.wide)}
-        handed["overlaps"] = self.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
+        handed["overlaps"] = self.new_entries()
         programs = c.value_heads * c.state_slices
         self.launch(state_gradients, programs, common, of_heads, of_states, handed)
-        variant, grid = self.variant._replace(warps=1), (self.entries * c.value_heads * c.slices, 1)
+        variant, grid = (
+            self.variant._replace(warps=1),
+            (self.chunk_places * c.value_heads * c.slices, 1),
+        )
         self.plan.launch(channel_gradients, variant, grid, *arguments, handed)
 
     def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
         """It replaces q and k by their decayed rows."""
-        c, trains = self.config, self.d_out is not None
+        trains = self.d_out is not None
         self.q, self.k = self.new_channels(), self.new_channels()
-        carries = self.per_chunk(c.value_heads, 1, c.key_block, torch.float32)
+        carries = self.new_entries()
         shared = {
             "workspace": self.new_workspace(),
             "writers": self.new_channels(),
@@ -100,13 +105,13 @@ class ChannelCall(ScanCall):
         found = self.scan_both_ways(self.prepare(), d_final_state)
         common = {"sequences": self.sequences, "vectors": self.vectors}
         of_values = {"d_out": self.d_out, "errors": found.errors, "dv": found.dv}
-        of_pairs = {"d_pairs": self.new_squares(self.wide)}
+        of_pairs = {"d_pairs": self.new_rows(self.chunk, self.wide)}
         self.launch(pair_gradients, c.value_heads, common, of_values, of_pairs, pairs=self.pairs)
 
         of_states = of_values | {"states": found.states, "d_states": found.d_states}
         of_heads = {name: self.new_channels(self.wide) for name in ("query_shares", "key_shares")}
         dq, dk, dg, d_beta = *map(new_like, (p.q, p.k, p.g)), p.beta.new_empty(p.beta.shape)
-        shape = c.value_heads, self.entries, 2, c.key_dim
+        shape = self.chunk_places, c.value_heads, 2, c.key_dim
         shares = None if p.A_log is None else self.vectors.new_full(shape, 0)
         of_gates = self.gate | {"dg": dg, "d_parameters": shares}
         self.launch_gradients(of_states, common, of_heads, of_pairs, self.given, of_gates)
@@ -114,7 +119,7 @@ class ChannelCall(ScanCall):
         self.launch(finish_gradients, c.key_heads, common, self.given, of_heads, results)
         if shares is not None:
             totals = shares.new_empty((c.value_heads, 2, c.key_dim))
-            shares = self.plan.compute(Tensor.sum, shares, 1, like=totals)
+            shares = self.plan.compute(Tensor.sum, shares, 0, like=totals)
         d_A_log, d_dt_bias = (
             None if x is None else computed(_sum_shares, x, shares, index)
             for index, x in enumerate((p.A_log, p.dt_bias))

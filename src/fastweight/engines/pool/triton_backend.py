@@ -98,7 +98,7 @@ def serve(plan: Plan, p: Problem, *fields: Any) -> None:
     number, convolved = r.slots.shape[0], p.qkv.new_empty(p.qkv.shape)
     qkv, rule = strided(p.qkv[:, :, None]), p.rule(convolved)
     bias, norm = (None if x is None else x.contiguous() for x in (p.conv_bias, p.norm_weight))
-    shared = _of_slots(pool, r.slots) | {"sequences": sequences_of(rule, 0)}
+    shared = _of_slots(pool, r.slots) | {"sequences": sequences_of(rule)}
     shared["weights"] = Weights(p.conv_weight.contiguous(), bias, norm)
     of_rule = {"gates": gates_of(rule), "scale": rule.query_scale, "eps": p.eps}
     of_rule |= {"z": strided(p.z), "out": strided(r.out)}

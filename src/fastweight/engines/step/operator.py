@@ -18,12 +18,12 @@ from fastweight.engines.step.request import (
 )
 from fastweight.runtime.backends import Engine, in_pytorch
 from fastweight.runtime.buffer import forced_backend
+from fastweight.runtime.chunks import averages_at_most
 from fastweight.runtime.differentiation import Differentiable
 from fastweight.runtime.op import Op
 from fastweight.runtime.rows import first_rows
 
 _MOST_WALKED = 16  # tokens in an average sequence
-_MOST_STATELESS = 32  # packed sequences that count towards that average
 
 _ENGINE = Engine(torch_backend, {"triton": f"{__package__}.triton_backend"})
 _POOLS = _ENGINE._replace(
@@ -56,10 +56,7 @@ def walk_or_chunk(p: Any, want_final_state: bool, forced: str | None, by_chunks:
     )
     if invariant or p.beta.ndim == 4:  # chunks take no beta per channel
         return walk(*arguments)
-    # Without states this is no decoding, and many offsets are more likely padding.
-    is_padded = p.cu_seqlens is not None and p.initial_state is None
-    sequences = min(p.sequences, _MOST_STATELESS) if is_padded else p.sequences
-    is_long = p.v.shape[0] * p.v.shape[1] > _MOST_WALKED * sequences
+    is_long = not averages_at_most(p, _MOST_WALKED)
     plan.record(walk if is_long else by_chunks, *arguments, when=False)
     return (by_chunks if is_long else walk)(*arguments)
 

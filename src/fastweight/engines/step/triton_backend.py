@@ -49,7 +49,7 @@ def _launch(plan: Plan, p: Problem, r: Request, longest: int) -> None:
     shared: dict[str, Any] = {name: strided(getattr(p, name)) for name in "qkv"}
     shared |= {
         "gates": gates_of(p),
-        "sequences": sequences_of(p, 0),
+        "sequences": sequences_of(p),
         "scale": p.query_scale,
     }
     shared |= {"out": strided(r.out), "pool": pool_of(r.pool, v_first)}

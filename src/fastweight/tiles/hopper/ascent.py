@@ -5,7 +5,8 @@ They are `[channels, tokens]`. A warp holds a block of tokens, and a thread two 
 
 from fastweight.tiles.hopper.instructions import pinned, widened
 from fastweight.tiles.hopper.names import gl, jit
-from fastweight.tiles.hopper.squares import apart
+from fastweight.tiles.hopper.squares import apart, exist
+from fastweight.tiles.sequences import Span
 
 BLOCK_EACH = gl.constexpr(gl.BlockedLayout([16, 2], [1, 32], [4, 1], [1, 0]))  # their transposes
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -33,9 +34,10 @@ def straddles(LEVEL: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def store_rows(origin, STRIDE: gl.constexpr, tile: gl.tensor, exists: gl.tensor | None) -> None:
+def store_rows(origin, STRIDE: gl.constexpr, tile: gl.tensor, span: Span) -> None:
     """As `[tokens, channels]`. A thread's rows lie at constant offsets."""
     tokens = gl.arange(0, 64, gl.SliceLayout(1, BLOCK_EACH))[:, None]
     columns = gl.arange(0, 64, gl.SliceLayout(0, BLOCK_EACH))[None, :]
     cells = origin + ((tokens & 48) * STRIDE + columns) + (tokens & 15) * STRIDE
-    gl.store(cells, gl.convert_layout(tile.permute(1, 0), BLOCK_EACH, assert_trivial=True), exists)
+    rows = gl.convert_layout(tile.permute(1, 0), BLOCK_EACH, assert_trivial=True)
+    gl.store(cells, rows, exist(tokens, span))

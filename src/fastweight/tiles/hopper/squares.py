@@ -12,11 +12,17 @@ _WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))  # 
 
 
 @jit
-def square_at(squares, index: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    """The addresses of a chunk's square."""
-    rows = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
-    return squares + index * 4096 + (rows * 64 + columns)
+def square_at(squares, row: gl.tensor, span: Span) -> tuple[gl.tensor, gl.tensor]:
+    """The addresses of a chunk's square in a workspace, and whether they exist."""
+    rows = gl.arange(0, 64, gl.SliceLayout(1, BY_ROWS))[:, None]
+    columns = gl.arange(0, 64, gl.SliceLayout(0, BY_ROWS))[None, :]
+    return squares + row * 64 + (rows * 64 + columns), (rows < span.length).broadcast_to(64, 64)
+
+
+@jit
+def store_square(squares, row: gl.tensor, span: Span, square: gl.tensor) -> None:
+    cells, exists = square_at(squares, row, span)
+    gl.store(cells, gl.convert_layout(square.to(squares.dtype.element_ty), BY_ROWS), exists)
 
 
 @jit

@@ -14,6 +14,7 @@ from fastweight.engines.conv.kernels.work import (
     token_address,
 )
 from fastweight.tiles.activations import sigmoid
+from fastweight.tiles.laps import count_laps
 from fastweight.tiles.norms import norm_backward, norm_factor
 from fastweight.tiles.scalars import Scalars
 from fastweight.tiles.sequences import Sequences
@@ -79,27 +80,32 @@ def convolve(
     C: tl.constexpr,
 ) -> None:
     clear_spare_tokens(out, sequences, 1, C.channels)
-    work = find_work(sequences, C)
-    if is_idle(work):
-        return
-    taps, offset = _load_taps(weight, work, C), load_column(bias, work, 0, 0)
-    history = load_inputs_before(x, initial, work, work.start, C)
-    for first in range(work.start, work.end, C.unroll):
-        ahead, known_ages = (), ()
-        for j in tl.static_range(C.unroll):  # the compiler moves no load past a store
-            present = work.inside & (first + j < work.end)
-            ahead += (tl.load(token_address(x, work, first + j), present, 0.0),)
-            known_ages += (load_age(ages, work, first + j, C),)
-        for j in tl.static_range(C.unroll):
-            inputs = history + (ahead[j].to(tl.float32),)
-            y = _activated(_summed(offset, inputs, taps, known_ages[j], C), work, C)
-            tl.store(token_address(out, work, first + j), y, work.inside & (first + j < work.end))
-            history = inputs[1:]
-    if final is not None:
-        if work.end == work.span.length:
-            last = load_inputs_before(x, initial, work, work.end, C)
-            for n in tl.static_range(C.width - 1):
-                tl.store(column_address(final, work, work.sequence, n), last[n], work.inside)
+    laps = count_laps(sequences, tl.program_id(0) // C.blocks, C.chunk, final is not None)
+    for lap in tl.range(laps, disable_licm=True):
+        work = find_work(sequences, lap, C)
+        if not is_idle(work):
+            taps, offset = _load_taps(weight, work, C), load_column(bias, work, 0, 0)
+            history = load_inputs_before(x, initial, work, work.start, C)
+            for first in range(work.start, work.end, C.unroll):
+                ahead, known_ages = (), ()
+                for j in tl.static_range(C.unroll):  # no load is moved past a store
+                    present = work.inside & (first + j < work.end)
+                    ahead += (tl.load(token_address(x, work, first + j), present, 0.0),)
+                    known_ages += (load_age(ages, work, first + j, C),)
+                for j in tl.static_range(C.unroll):
+                    inputs = history + (ahead[j].to(tl.float32),)
+                    y = _activated(_summed(offset, inputs, taps, known_ages[j], C), work, C)
+                    tl.store(
+                        token_address(out, work, first + j), y, work.inside & (first + j < work.end)
+                    )
+                    history = inputs[1:]
+            if final is not None:
+                if work.end == work.span.length:
+                    last = load_inputs_before(x, initial, work, work.end, C)
+                    for n in tl.static_range(C.width - 1):
+                        tl.store(
+                            column_address(final, work, work.sequence, n), last[n], work.inside
+                        )
 
 
 @triton.jit
@@ -142,41 +148,44 @@ def convolve_backward(
 ) -> None:
     """`d_out` has the launch's channels only.
 
-    `shares` is `[entries, W + 1, D]`: each chunk's part of the gradients of the taps and the bias.
+    `shares` is `[places, W + 1, D]`: each one's part of the gradients of the taps and the bias.
     """
     if C.first == 0:
         clear_spare_tokens(dx, sequences, 1, C.channels)
-    work = find_work(sequences, C)
-    zero = tl.zeros(work.channels.shape, tl.float32)
+    place, zero = tl.program_id(0) // C.blocks, tl.zeros([C.rows, C.columns], tl.float32)
     d_taps, d_offset = (zero,) * C.width, zero
-    if not is_idle(work):
-        taps, offset = _load_taps(weight, work, C), load_column(bias, work, 0, 0)
-        history = load_inputs_before(x, initial, work, work.start, C)
-        pending = (zero,) * (C.width - 1)  # the unfinished gradients of `history`
-        beyond = work.end + (C.width - 1)  # the next chunk's first tokens read this one's last
-        for first in range(work.start, beyond, C.unroll):
-            ahead, cotangents, known_ages = (), (), ()
-            for j in tl.static_range(C.unroll):
-                present = work.inside & (first + j < tl.minimum(beyond, work.span.length))
-                ahead += (tl.load(token_address(x, work, first + j), present, 0.0),)
-                address = token_address(d_out, work, first + j) - C.first
-                cotangents += (tl.load(address, present, 0.0),)
-                known_ages += (load_age(ages, work, first + j, C),)
-            for j in tl.static_range(C.unroll):
-                inputs, age = history + (ahead[j].to(tl.float32),), known_ages[j]
-                total = _summed(offset, inputs, taps, age, C)
-                gradient = _total_gradient(total, cotangents[j].to(tl.float32), C)
-                own = tl.where(first + j < work.end, gradient, 0.0)
-                d_inputs, sums = (), ()
-                for n in tl.static_range(C.width):
-                    earlier = pending[n] if n < C.width - 1 else zero
-                    d_inputs += (earlier + _if_seen(gradient, age, n, C) * taps[n],)
-                    sums += (d_taps[n] + own * _if_seen(inputs[n], age, n, C),)
-                if bias is not None:
-                    d_offset += own
-                _emit(d_inputs[0], first + j - (C.width - 1), work, d_final, dx, d_initial, C)
-                history, pending, d_taps = inputs[1:], d_inputs[1:], sums
-    row = shares + work.entry.to(tl.int64) * ((C.width + 1) * C.channels) + work.channels
+    laps = count_laps(sequences, place, C.chunk, d_initial is not None)
+    for lap in tl.range(laps, disable_licm=True):
+        work = find_work(sequences, lap, C)
+        if not is_idle(work):
+            taps, offset = _load_taps(weight, work, C), load_column(bias, work, 0, 0)
+            history = load_inputs_before(x, initial, work, work.start, C)
+            pending = (zero,) * (C.width - 1)  # the unfinished gradients of `history`
+            beyond = work.end + (C.width - 1)  # the next chunk's first tokens reach into this one
+            for first in range(work.start, beyond, C.unroll):
+                ahead, cotangents, known_ages = (), (), ()
+                for j in tl.static_range(C.unroll):
+                    present = work.inside & (first + j < tl.minimum(beyond, work.span.length))
+                    ahead += (tl.load(token_address(x, work, first + j), present, 0.0),)
+                    address = token_address(d_out, work, first + j) - C.first
+                    cotangents += (tl.load(address, present, 0.0),)
+                    known_ages += (load_age(ages, work, first + j, C),)
+                for j in tl.static_range(C.unroll):
+                    inputs, age = history + (ahead[j].to(tl.float32),), known_ages[j]
+                    total = _summed(offset, inputs, taps, age, C)
+                    gradient = _total_gradient(total, cotangents[j].to(tl.float32), C)
+                    own = tl.where(first + j < work.end, gradient, 0.0)
+                    d_inputs, sums = (), ()
+                    for n in tl.static_range(C.width):
+                        earlier = pending[n] if n < C.width - 1 else zero
+                        d_inputs += (earlier + _if_seen(gradient, age, n, C) * taps[n],)
+                        sums += (d_taps[n] + own * _if_seen(inputs[n], age, n, C),)
+                    if bias is not None:
+                        d_offset += own
+                    _emit(d_inputs[0], first + j - (C.width - 1), work, d_final, dx, d_initial, C)
+                    history, pending, d_taps = inputs[1:], d_inputs[1:], sums
+    work = find_work(sequences, 0, C)
+    row = shares + place.to(tl.int64) * ((C.width + 1) * C.channels) + work.channels
     for n in tl.static_range(C.width):
         tl.store(row + n * C.channels, d_taps[n], work.inside)
     tl.store(row + C.width * C.channels, d_offset, work.inside)

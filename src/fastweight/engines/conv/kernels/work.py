@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fastweight.tiles.integers import reveal
+from fastweight.tiles.laps import lap_entry
 from fastweight.tiles.scalars import Scalars, load_scalars
 from fastweight.tiles.sequences import Sequences, Span, entry_owner, sequence_span
 from fastweight.tiles.strided import Strided, row_address
@@ -14,7 +15,6 @@ from fastweight.tiles.strided import Strided, row_address
 class Work(NamedTuple):
     """A chunk of a sequence, and a tile of channels. Tokens count from the sequence's start."""
 
-    entry: tl.tensor
     sequence: tl.tensor
     span: Span
     start: tl.tensor
@@ -26,9 +26,9 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def find_work(sequences: Sequences, C: tl.constexpr) -> Work:
-    """One program per entry and tile."""
-    entry = tl.program_id(0) // C.blocks
+def find_work(sequences: Sequences, lap: tl.tensor, C: tl.constexpr) -> Work:
+    """One program per place and tile."""
+    entry = lap_entry(sequences, tl.program_id(0) // C.blocks, lap, C.chunk)
     sequence = entry_owner(sequences, entry, C.chunk)
     span = sequence_span(sequences, sequence, C.chunk)
     start = (entry - span.entry) * C.chunk
@@ -41,7 +41,7 @@ def find_work(sequences: Sequences, C: tl.constexpr) -> Work:
     else:
         inside = (column < C.head_dim) & (heads + column < C.first + C.count)
     end = tl.minimum(start + C.chunk, span.length)
-    return Work(entry, sequence, span, start, end, channel, heads, heads + column, inside)
+    return Work(sequence, span, start, end, channel, heads, heads + column, inside)
 
 
 @triton.jit

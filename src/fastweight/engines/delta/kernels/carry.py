@@ -18,19 +18,27 @@ from fastweight.engines.delta.kernels.workspace import (
     WRITE,
     Vectors,
     load_last,
-    load_row,
+    load_vector,
     open_prepared,
     open_vectors,
     square_window,
     state_window,
 )
 from fastweight.tiles.decay import decayed
+from fastweight.tiles.integers import reveal
 from fastweight.tiles.inverse import times_inverse
 from fastweight.tiles.matmul import matmul
-from fastweight.tiles.sequences import Sequences, Span, workspace_index
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.states import store_state
 from fastweight.tiles.strided import Strided
-from fastweight.tiles.windows import load_tile, store_tile, token_window
+from fastweight.tiles.windows import Window, load_tile, store_tile, token_window
+from fastweight.tiles.workspaces import (
+    ChunkStates,
+    find_states,
+    state_number,
+    workspace_index,
+    workspace_row,
+)
 
 
 @triton.jit
@@ -47,7 +55,7 @@ def _load_read(weights: Vectors, ROW: tl.constexpr, C: tl.constexpr) -> tl.tenso
     if C.channel_gate:
         read = tl.full([1, 1], -1.0 if ROW == READ_KEY else 1.0, tl.float32)
     else:
-        read = load_row(weights, ROW)[None, :]
+        read = load_vector(weights, ROW)[None, :]
     return read
 
 
@@ -55,6 +63,13 @@ def _load_read(weights: Vectors, ROW: tl.constexpr, C: tl.constexpr) -> tl.tenso
 def _carried(state: tl.tensor, carry: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """For fp32 inputs, `carries` holds logs."""
     return decayed(state, carry, True) if C.channel_gate and C.split_gate else state * carry
+
+
+@triton.jit
+def _head_window(states: ChunkStates, head: tl.tensor, C: tl.constexpr) -> Window:
+    number = reveal(states.number)
+    height = number.to(tl.int32) * C.state_rows
+    return state_window(states.data, number * head, height, C.value_block, C, C.tma)
 
 
 @triton.jit
@@ -71,7 +86,7 @@ def carry_state(
     writers: Strided | None,
     carries,
     out: Strided | None,
-    states,
+    states: ChunkStates | None,
     C: tl.constexpr,
     checkpoints: Strided | None = None,
     sequence: tl.tensor = 0,
@@ -83,21 +98,22 @@ def carry_state(
     and the sequence's row of `checkpoints` the one entering that chunk.
     """
     chunks = tl.cdiv(span.length, C.chunk)
-    first = workspace_index(sequences, head, span.entry)
+    first, top = workspace_index(sequences, head, span.entry), workspace_row(sequences, head, span)
     prepared = open_prepared(workspace, sequences, C)
     key_head = head if C.channel_gate else head // C.group
     if C.channel_gate:
         written = token_window(writers, span, head, C.key_dim, C.chunk, C.key_block, C.tma)
     keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     values = token_window(v, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
-    inverses = square_window(prepared.inverse, first, chunks, C, C.tma)
+    inverses = square_window(prepared.inverse, top, span.length, C, C.tma)
     if q is not None:
         queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
-        scores = square_window(prepared.scores, first, chunks, C, C.tma)
+        scores = square_window(prepared.scores, top, span.length, C, C.tma)
     if out is not None:
         results = token_window(out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
     if states is not None:
-        incoming = state_window(states, first, chunks * C.state_rows, C.value_block, C, C.tma)
+        incoming = _head_window(states, head, C)
+        kept = find_states(states, sequences, span, False, C.chunk)
 
     # A checkpoint ends a first run of chunks. Within the loop, its store would need shared memory.
     start, end = 0, chunks
@@ -110,10 +126,10 @@ def carry_state(
             end = tl.where((checkpoint >= 0) & (checkpoint < chunks), checkpoint, chunks)
         for chunk in tl.range(start, end, num_stages=C.scan_stages):
             row = chunk * C.chunk
-            weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
+            weights = open_vectors(prepared.weights, top + row, span.length - row, WEIGHTS, C)
             carry = _load_carry(weights, carries, first + chunk, C)
             read_key = _load_read(weights, READ_KEY, C)
-            write = load_row(weights, WRITE)[None, :]
+            write = load_vector(weights, WRITE)[None, :]
             key = load_tile(keys, row, 0)
             value = load_tile(values, row, column).T
 
@@ -127,7 +143,7 @@ def carry_state(
                 score = load_tile(scores, row, 0)
                 result = matmul(error.to(key.dtype), score.T, read_query * matmul(rounded, query.T))
             if states is not None:
-                store_tile(incoming, chunk * C.state_rows + column, 0, rounded)
+                store_tile(incoming, state_number(kept, chunk) * C.state_rows + column, 0, rounded)
             if out is not None:
                 store_tile(results, row, column, result.to(key.dtype).T)
             writer = load_tile(written, row, 0) if C.channel_gate else key
@@ -149,12 +165,12 @@ def carry_gradient(
     writers: Strided | None,
     carries,
     dv: Strided | None,
-    d_states,
+    d_states: ChunkStates | None,
     C: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of the state before the span. `d_states` gets that of each chunk's last."""
     chunks = tl.cdiv(span.length, C.chunk)
-    first = workspace_index(sequences, head, span.entry)
+    first, top = workspace_index(sequences, head, span.entry), workspace_row(sequences, head, span)
     prepared = open_prepared(workspace, sequences, C)
     key_head = head if C.channel_gate else head // C.group
     if C.channel_gate:
@@ -162,27 +178,28 @@ def carry_gradient(
     queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
     d_results = token_window(d_out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
-    inverses = square_window(prepared.inverse, first, chunks, C, C.tma)
-    scores = square_window(prepared.scores, first, chunks, C, C.tma)
+    inverses = square_window(prepared.inverse, top, span.length, C, C.tma)
+    scores = square_window(prepared.scores, top, span.length, C, C.tma)
     if dv is not None:
         d_values = token_window(dv, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
-        outgoing = state_window(d_states, first, chunks * C.state_rows, C.value_block, C, C.tma)
+        outgoing = _head_window(d_states, head, C)
+        kept = find_states(d_states, sequences, span, True, C.chunk)
 
     for iteration in tl.range(chunks, num_stages=C.scan_stages):
         chunk = chunks - 1 - iteration
         row = chunk * C.chunk
-        weights = open_vectors(prepared.weights, first + chunk, WEIGHTS, C)
+        weights = open_vectors(prepared.weights, top + row, span.length - row, WEIGHTS, C)
         carry = _load_carry(weights, carries, first + chunk, C)
         read_key = _load_read(weights, READ_KEY, C)
         read_query = _load_read(weights, READ_QUERY, C)
-        write = load_row(weights, WRITE)[None, :]
+        write = load_vector(weights, WRITE)[None, :]
         query = load_tile(queries, row, 0)
         key = load_tile(keys, row, 0)
         d_result = load_tile(d_results, row, column).T
 
         rounded = d_state.to(key.dtype)
         if dv is not None:
-            store_tile(outgoing, chunk * C.state_rows + column, 0, rounded)
+            store_tile(outgoing, state_number(kept, chunk) * C.state_rows + column, 0, rounded)
         writer = load_tile(written, row, 0) if C.channel_gate else key
         d_error = matmul(d_result, load_tile(scores, row, 0), write * matmul(rounded, writer.T))
         d_residual = times_inverse(d_error, load_tile(inverses, row, 0))

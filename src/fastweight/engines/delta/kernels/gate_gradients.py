@@ -21,15 +21,17 @@ from fastweight.engines.delta.kernels.workspace import (
     QUERY_READS_STATE,
     SUMS,
     Vectors,
-    load_row,
+    load_vector,
 )
 from fastweight.runtime.compile import Variant
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, load_beta, load_gate
+from fastweight.tiles.laps import count_laps, lap_chunk
 from fastweight.tiles.scalars import Scalars, store_scalars
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.spare import clear_spare_scalars, clear_spare_tokens
 from fastweight.tiles.strided import Strided
+from fastweight.tiles.workspaces import workspace_index, workspace_row
 
 
 @dataclass(frozen=True)
@@ -128,20 +130,21 @@ def gate_gradients(
     d_parameters,
     C: tl.constexpr,
 ) -> None:
-    """One program per entry and block of value heads, whose gates share a sector of memory."""
+    """One program per place and block of value heads, whose gates share a sector of memory."""
     BLOCKS: tl.constexpr = C.value_heads // C.heads
-    span = chunk_span(sequences, tl.program_id(0) // BLOCKS, C.chunk)
     clear_spare_gradients(dq, dk, dv, dg, d_beta, sequences, C.key_heads, C)
-    if span.length == 0:
-        return
-    token = tl.arange(0, C.chunk)
+    place, token = tl.program_id(0) // BLOCKS, tl.arange(0, C.chunk)[None, :]
     head = tl.program_id(0) % BLOCKS * C.heads + tl.arange(0, C.heads)[:, None]
-    rows = Vectors(sums + workspace_index(sequences, head, span.entry) * (SUMS * C.chunk), token)
-    found = Sums(
-        crossing=load_row(rows, CROSSING),
-        reads_state=load_row(rows, QUERY_READS_STATE) + load_row(rows, KEY_READS_STATE),
-        feeds_tokens=load_row(rows, FEEDS_TOKENS),
-        feeds_state=load_row(rows, FEEDS_STATE),
-        carried=load_row(rows, CARRIED),
-    )
-    finish_gates(gates, sequences, span, head, token[None, :], found, dg, d_beta, d_parameters, C)
+    for lap in tl.range(count_laps(sequences, place, C.chunk), disable_licm=True):
+        span = lap_chunk(sequences, place, lap, C.chunk)
+        if span.length > 0:
+            rows = Vectors(sums + workspace_row(sequences, head, span) * SUMS, token, span.length)
+            found = Sums(
+                crossing=load_vector(rows, CROSSING),
+                reads_state=load_vector(rows, QUERY_READS_STATE)
+                + load_vector(rows, KEY_READS_STATE),
+                feeds_tokens=load_vector(rows, FEEDS_TOKENS),
+                feeds_state=load_vector(rows, FEEDS_STATE),
+                carried=load_vector(rows, CARRIED),
+            )
+            finish_gates(gates, sequences, span, head, token, found, dg, d_beta, d_parameters, C)

@@ -6,7 +6,6 @@ accumulators to stay in registers: pairs of tokens, then queries and keys agains
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -26,26 +25,19 @@ from fastweight.engines.delta.kernels.workspace import (
     SUMS,
     Vectors,
     load_last,
-    load_row,
+    load_vector,
     open_vectors,
     state_window,
-    store_row,
+    store_vector,
 )
 from fastweight.tiles.decay import RunningSum, decay_between, decay_from_start, pairwise_decay
+from fastweight.tiles.laps import count_laps, lap_chunk
 from fastweight.tiles.matmul import matmul
 from fastweight.tiles.norms import norm_backward, norm_factor
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile, token_window
-
-
-class Buffers(NamedTuple):
-    """The workspaces that this kernel reads, and `sums`, which it fills."""
-
-    factors: torch.Tensor
-    states: torch.Tensor
-    d_states: torch.Tensor
-    sums: torch.Tensor
+from fastweight.tiles.workspaces import ChunkStates, state_index, workspace_row
 
 
 class _Chunk(NamedTuple):
@@ -61,6 +53,14 @@ class _Chunk(NamedTuple):
 
 
 @triton.jit
+def _vectors(
+    buffer, chunk: _Chunk, head: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr
+) -> Vectors:
+    row = workspace_row(chunk.sequences, head, chunk.span)
+    return open_vectors(buffer, row, chunk.span.length, COUNT, C)
+
+
+@triton.jit
 def _values(
     x: Strided, span: Span, head: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
@@ -69,14 +69,16 @@ def _values(
 
 @triton.jit
 def _state(
-    states, index: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, C: tl.constexpr
+    states: ChunkStates, index: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    return load_tile(state_window(states, index, C.value_dim, BLOCK, C), column, 0)
+    return load_tile(state_window(states.data, index, C.value_dim, BLOCK, C), column, 0)
 
 
 @triton.jit
 def _running_sum(factors: Vectors) -> RunningSum:
-    return RunningSum(load_row(factors, GATE_COARSE), load_row(factors, GATE_FINE))
+    """Past the chunk's length it stays as it is."""
+    held = Vectors(factors.origin, tl.minimum(factors.token, factors.length - 1), factors.length)
+    return RunningSum(load_vector(held, GATE_COARSE), load_vector(held, GATE_FINE))
 
 
 @triton.jit
@@ -107,7 +109,8 @@ def _between_tokens(
     d_out: Strided,
     errors: Strided,
     dv: Strided,
-    buffers: Buffers,
+    factors,
+    sums,
     scale: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -126,10 +129,9 @@ def _between_tokens(
             by_query = matmul(d_result, error.T, by_query)
             by_key = matmul(d_residual, error.T, by_key)
 
-        index = workspace_index(chunk.sequences, head, chunk.span.entry)
-        factors = open_vectors(buffers.factors, index, FACTORS, C)
-        beta = load_row(factors, BETA)[None, :]
-        reach = pairwise_decay(_running_sum(factors), C.split_gate) * chunk.key_norm[None, :]
+        kept = _vectors(factors, chunk, head, FACTORS, C)
+        beta = load_vector(kept, BETA)[None, :]
+        reach = pairwise_decay(_running_sum(kept), C.split_gate) * chunk.key_norm[None, :]
         by_query *= reach * (chunk.query_norm * scale)[:, None]
         by_key = tl.where(earlier, by_key * reach * -chunk.key_norm[:, None], 0.0)
         d_query_key += by_query * beta
@@ -137,63 +139,77 @@ def _between_tokens(
 
         pairs = by_query * query_key + by_key * key_key
         up_to = tl.cumsum(pairs * beta, 1)
-        sums = open_vectors(buffers.sums, index, SUMS, C)
-        store_row(sums, CROSSING, tl.sum(tl.where(earlier, up_to, 0.0), 0))
-        store_row(sums, FEEDS_TOKENS, tl.sum(pairs, 0))
+        found = _vectors(sums, chunk, head, SUMS, C)
+        store_vector(found, CROSSING, tl.sum(tl.where(earlier, up_to, 0.0), 0))
+        store_vector(found, FEEDS_TOKENS, tl.sum(pairs, 0))
     return d_query_key.to(chunk.key.dtype), d_key_key.to(chunk.key.dtype)
 
 
 @triton.jit
 def _queries_and_state(
-    chunk: _Chunk, d_out: Strided, buffers: Buffers, scale: tl.tensor, C: tl.constexpr
+    chunk: _Chunk,
+    d_out: Strided,
+    factors,
+    states: ChunkStates,
+    sums,
+    scale: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of the queries through what they read from the incoming state."""
     d_query = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=C.query_stages):
         head = chunk.first_head + member
-        index = workspace_index(chunk.sequences, head, chunk.span.entry)
+        index = state_index(states, chunk.sequences, head, chunk.span, False, C.chunk)
         read = tl.zeros_like(d_query)
         for column in tl.range(0, C.value_dim, C.query_block, num_stages=C.query_stages):
             d_result = _values(d_out, chunk.span, head, column, C.query_block, C)
-            read = matmul(d_result, _state(buffers.states, index, column, C.query_block, C), read)
-        total = _running_sum(open_vectors(buffers.factors, index, FACTORS, C))
+            read = matmul(d_result, _state(states, index, column, C.query_block, C), read)
+        total = _running_sum(_vectors(factors, chunk, head, FACTORS, C))
         weight = decay_from_start(total, C.split_gate) * chunk.query_norm * scale
         d_query += read * weight[:, None]
-        sums = open_vectors(buffers.sums, index, SUMS, C)
-        store_row(sums, QUERY_READS_STATE, tl.sum(read * chunk.query, 1) * weight)
+        found = _vectors(sums, chunk, head, SUMS, C)
+        store_vector(found, QUERY_READS_STATE, tl.sum(read * chunk.query, 1) * weight)
     return d_query
 
 
 @triton.jit
 def _keys_and_states(
-    chunk: _Chunk, errors: Strided, dv: Strided, buffers: Buffers, C: tl.constexpr
+    chunk: _Chunk,
+    errors: Strided,
+    dv: Strided,
+    factors,
+    states: ChunkStates,
+    d_states: ChunkStates,
+    sums,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """The keys' gradient, through their reads of the incoming state and writes to the outgoing."""
     d_key = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=C.state_stages):
         head = chunk.first_head + member
-        index = workspace_index(chunk.sequences, head, chunk.span.entry)
+        index = state_index(states, chunk.sequences, head, chunk.span, False, C.chunk)
+        d_index = state_index(d_states, chunk.sequences, head, chunk.span, True, C.chunk)
         read, written = tl.zeros_like(d_key), tl.zeros_like(d_key)
         overlap = tl.zeros([C.state_block, C.state_block if C.state_block >= 64 else 1], tl.float32)
         for column in tl.range(0, C.value_dim, C.state_block, num_stages=C.state_stages):
-            state = _state(buffers.states, index, column, C.state_block, C)
-            d_state = _state(buffers.d_states, index, column, C.state_block, C)
+            state = _state(states, index, column, C.state_block, C)
+            d_state = _state(d_states, d_index, column, C.state_block, C)
             d_residual = _values(dv, chunk.span, head, column, C.state_block, C)
             error = _values(errors, chunk.span, head, column, C.state_block, C)
             read = matmul(d_residual, state, read)
             written = matmul(error, d_state, written)
             overlap = _add_overlap(overlap, state, d_state)
 
-        factors = open_vectors(buffers.factors, index, FACTORS, C)
-        total = _running_sum(factors)
-        last = RunningSum(load_last(factors, GATE_COARSE), load_last(factors, GATE_FINE))
+        kept = _vectors(factors, chunk, head, FACTORS, C)
+        total = _running_sum(kept)
+        last = RunningSum(load_last(kept, GATE_COARSE), load_last(kept, GATE_FINE))
         read_weight = -decay_from_start(total, C.split_gate) * chunk.key_norm
         to_end = decay_between(last, total, C.split_gate) * chunk.key_norm
-        d_key += read * read_weight[:, None] + written * (to_end * load_row(factors, BETA))[:, None]
-        sums = open_vectors(buffers.sums, index, SUMS, C)
-        store_row(sums, KEY_READS_STATE, tl.sum(read * chunk.key, 1) * read_weight)
-        store_row(sums, FEEDS_STATE, tl.sum(written * chunk.key, 1) * to_end)
-        store_row(sums, CARRIED, _total_overlap(overlap))
+        d_key += read * read_weight[:, None] + written * (to_end * load_vector(kept, BETA))[:, None]
+        found = _vectors(sums, chunk, head, SUMS, C)
+        store_vector(found, KEY_READS_STATE, tl.sum(read * chunk.key, 1) * read_weight)
+        store_vector(found, FEEDS_STATE, tl.sum(written * chunk.key, 1) * to_end)
+        store_vector(found, CARRIED, _total_overlap(overlap))
     return d_key
 
 
@@ -205,41 +221,54 @@ def chunk_gradients(
     errors: Strided,
     dv: Strided,
     sequences: Sequences,
-    buffers: Buffers,
+    factors,
+    states: ChunkStates,
+    d_states: ChunkStates,
+    sums,
     dq: Strided,
     dk: Strided,
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    """One program per entry and key head."""
-    key_head = tl.program_id(0) % C.key_heads
-    span = chunk_span(sequences, tl.program_id(0) // C.key_heads, C.chunk)
-    if span.length == 0:
-        return
-    query = load_tile(token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
-    key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
-    index = workspace_index(sequences, key_head * C.group, span.entry)
-    factors = open_vectors(buffers.factors, index, FACTORS, C)
-    query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
-    if C.normalize and not C.stores_unit_rows:
-        query_norm, key_norm = load_row(factors, QUERY_NORM), load_row(factors, KEY_NORM)
-    chunk = _Chunk(sequences, span, key_head * C.group, query, key, query_norm, key_norm)
+    """One program per place and key head. It fills `sums`."""
+    place, key_head = tl.program_id(0) // C.key_heads, tl.program_id(0) % C.key_heads
+    for lap in tl.range(count_laps(sequences, place, C.chunk), disable_licm=True):
+        span = lap_chunk(sequences, place, lap, C.chunk)
+        if span.length > 0:
+            query = load_tile(
+                token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0
+            )
+            key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
+            row = workspace_row(sequences, key_head * C.group, span)
+            kept = open_vectors(factors, row, span.length, FACTORS, C)
+            query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
+            if C.normalize and not C.stores_unit_rows:
+                query_norm, key_norm = load_vector(kept, QUERY_NORM), load_vector(kept, KEY_NORM)
+            chunk = _Chunk(sequences, span, key_head * C.group, query, key, query_norm, key_norm)
 
-    d_query_key, d_key_key = _between_tokens(chunk, d_out, errors, dv, buffers, scale, C)
+            d_query_key, d_key_key = _between_tokens(
+                chunk, d_out, errors, dv, factors, sums, scale, C
+            )
 
-    d_query = matmul(d_query_key, key, _queries_and_state(chunk, d_out, buffers, scale, C))
-    if C.normalize:
-        d_query = norm_backward(query, query_norm, d_query)
-    if C.stores_unit_rows:
-        d_query *= load_row(factors, QUERY_NORM)[:, None]
-    store_tile(token_window(dq, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_query)
+            d_query = _queries_and_state(chunk, d_out, factors, states, sums, scale, C)
+            d_query = matmul(d_query_key, key, d_query)
+            if C.normalize:
+                d_query = norm_backward(query, query_norm, d_query)
+            if C.stores_unit_rows:
+                d_query *= load_vector(kept, QUERY_NORM)[:, None]
+            store_tile(
+                token_window(dq, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_query
+            )
 
-    d_key = matmul(d_key_key, key, _keys_and_states(chunk, errors, dv, buffers, C))
-    # On Hopper, Triton 3.4 to 3.7.0 miscompiles a transposed product as a left operand, so the
-    # writers' terms are computed as their transposes.
-    d_key += matmul(key.T, d_key_key, matmul(query.T, d_query_key)).T
-    if C.normalize:
-        d_key = norm_backward(key, key_norm, d_key)
-    if C.stores_unit_rows:
-        d_key *= load_row(factors, KEY_NORM)[:, None]
-    store_tile(token_window(dk, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_key)
+            d_key = _keys_and_states(chunk, errors, dv, factors, states, d_states, sums, C)
+            d_key = matmul(d_key_key, key, d_key)
+            # On Hopper, Triton 3.4 to 3.7.0 miscompiles a transposed product as a left operand,
+            # so the writers' terms are computed as their transposes.
+            d_key += matmul(key.T, d_key_key, matmul(query.T, d_query_key)).T
+            if C.normalize:
+                d_key = norm_backward(key, key_norm, d_key)
+            if C.stores_unit_rows:
+                d_key *= load_vector(kept, KEY_NORM)[:, None]
+            store_tile(
+                token_window(dk, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_key
+            )

@@ -4,14 +4,22 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.delta.kernels.carry import carry_gradient, carry_state
-from fastweight.engines.delta.kernels.posts import Posts, Segment, find_segment, segment_at
 from fastweight.engines.delta.kernels.segments import apply_map, identity_map, map_index, store_map
-from fastweight.tiles.integers import reveal
+from fastweight.tiles.posts import (
+    Posts,
+    Segment,
+    count_crossed,
+    count_scan_laps,
+    crossed_cut,
+    find_segment,
+    segment_after,
+)
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.slots import Slots, find_rows
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided
+from fastweight.tiles.workspaces import ChunkStates
 
 
 @triton.jit
@@ -42,7 +50,7 @@ def scan_maps(
     """The maps at each cut. Its posts are a segment apart."""
     DIRECTIONS: tl.constexpr = 1 if d_out is None else 2
     place, direction, head, row = _assignment(C.state_rows + C.key_block, DIRECTIONS, C)
-    segment, is_own = find_segment(sequences, posts, place, C.chunk)
+    segment, is_own = find_segment(sequences, posts, place, 0, C.chunk)
     if ~is_own | (segment.index == segment.last):
         return
     # The rows of M lie past the last value channel, so the values that they load are zeros.
@@ -53,8 +61,7 @@ def scan_maps(
             None, None, C,
         )  # fmt: skip
     else:
-        token = (segment.index + 1) * reveal(posts.size).to(tl.int32)
-        span = segment_at(sequences, posts, segment.sequence, token, C.chunk).span
+        span = segment_after(sequences, posts, segment, C.chunk)
         block = carry_gradient(
             block, span, head, row, q, k, d_out, sequences, workspace, writers, carries,
             None, None, C,
@@ -76,9 +83,8 @@ def _reach_segment(
 ) -> tl.tensor:
     """From a sequence's initial state, or in reverse from its final state's gradient."""
     if C.splits:
-        count = segment.last - segment.index if REVERSE else segment.index
-        for turn in tl.range(count, num_stages=1):
-            cut = segment.first_cut + (segment.last - 1 - turn if REVERSE else turn)
+        for turn in tl.range(count_crossed(segment, REVERSE), num_stages=1):
+            cut = crossed_cut(segment, turn, REVERSE)
             index = map_index(cut, 1 if REVERSE else 0, head, DIRECTIONS, C)
             state = apply_map(maps, index, column, state, C)
     return state
@@ -98,7 +104,7 @@ def scan_forward(
     initial: Strided | None,
     final: Strided | None,
     out: Strided | None,
-    states,
+    states: ChunkStates | None,
     slots: Slots | None,
     checkpoints: Strided | None,
     C: tl.constexpr,
@@ -106,27 +112,26 @@ def scan_forward(
     """The outputs and the final state. With `slots`, the initial and final states are a pool's."""
     place, _, head, column = _assignment(C.state_rows, 1, C)
     clear_spare_tokens(out, sequences, C.value_heads, C.value_dim)
-    segment, is_own = find_segment(sequences, posts, place, C.chunk)
-    sequence, span = segment.sequence, segment.span
-    if final is None or slots is not None:
-        is_own &= span.length > 0
-    if ~is_own:
-        return
-    if slots is None:
-        state = load_state(initial, sequence, head, column, C)
-        target, checkpoint = sequence, 0
-    else:
-        source, target, checkpoint = find_rows(slots, sequences, sequence, span, C.chunk)
-        state = load_state(initial, tl.maximum(source, 0), head, column, C)
-        state = tl.where(source >= 0, state, 0.0)
-    state = _reach_segment(state, maps, segment, head, column, False, 1, C)
-    state = carry_state(
-        state, span, head, column, q, k, v, sequences, workspace, writers, carries, out, states, C,
-        checkpoints, sequence, checkpoint,
-    )  # fmt: skip
-    if segment.index == segment.last:
-        if slots is None or target >= 0:
-            store_state(final, target, head, column, state, C)
+    COPIES: tl.constexpr = final is not None and slots is None  # an empty sequence's state
+    for lap in tl.range(count_scan_laps(sequences, posts, place, COPIES), disable_licm=True):
+        segment, is_own = find_segment(sequences, posts, place, lap, C.chunk)
+        sequence, span = segment.sequence, segment.span
+        if is_own & ((span.length > 0) | COPIES):
+            if slots is None:
+                state = load_state(initial, sequence, head, column, C)
+                target, checkpoint = sequence, 0
+            else:
+                source, target, checkpoint = find_rows(slots, sequences, sequence, span, C.chunk)
+                state = load_state(initial, tl.maximum(source, 0), head, column, C)
+                state = tl.where(source >= 0, state, 0.0)
+            state = _reach_segment(state, maps, segment, head, column, False, 1, C)
+            state = carry_state(
+                state, span, head, column, q, k, v, sequences, workspace, writers, carries,
+                out, states, C, checkpoints, sequence, checkpoint,
+            )  # fmt: skip
+            if segment.index == segment.last:
+                if slots is None or target >= 0:
+                    store_state(final, target, head, column, state, C)
 
 
 @triton.jit
@@ -146,30 +151,30 @@ def scan_backward(
     d_initial: Strided | None,
     errors: Strided,
     dv: Strided,
-    states,
-    d_states,
+    states: ChunkStates,
+    d_states: ChunkStates,
     C: tl.constexpr,
 ) -> None:
     """The states again, and their gradients. Neither needs the other, so they share a launch."""
     place, direction, head, column = _assignment(C.state_rows, 2, C)
-    segment, is_own = find_segment(sequences, posts, place, C.chunk)
-    sequence, span = segment.sequence, segment.span
-    is_own &= (span.length > 0) | ((direction == 0) & (d_initial is not None))
-    if ~is_own:
-        return
-    if direction == 0:
-        d_state = load_state(d_final, sequence, head, column, C)
-        d_state = _reach_segment(d_state, maps, segment, head, column, True, 2, C)
-        d_state = carry_gradient(
-            d_state, span, head, column, q, k, d_out, sequences, workspace, writers, carries,
-            dv, d_states, C,
-        )  # fmt: skip
-        if segment.index == 0:
-            store_state(d_initial, sequence, head, column, d_state, C)
-    else:
-        state = load_state(initial, sequence, head, column, C)
-        state = _reach_segment(state, maps, segment, head, column, False, 2, C)
-        carry_state(
-            state, span, head, column, None, k, v, sequences, workspace, writers, carries,
-            errors, states, C,
-        )  # fmt: skip
+    COPIES: tl.constexpr = d_initial is not None
+    for lap in tl.range(count_scan_laps(sequences, posts, place, COPIES), disable_licm=True):
+        segment, is_own = find_segment(sequences, posts, place, lap, C.chunk)
+        sequence, span = segment.sequence, segment.span
+        if is_own & ((span.length > 0) | ((direction == 0) & COPIES)):
+            if direction == 0:
+                d_state = load_state(d_final, sequence, head, column, C)
+                d_state = _reach_segment(d_state, maps, segment, head, column, True, 2, C)
+                d_state = carry_gradient(
+                    d_state, span, head, column, q, k, d_out, sequences, workspace, writers,
+                    carries, dv, d_states, C,
+                )  # fmt: skip
+                if segment.index == 0:
+                    store_state(d_initial, sequence, head, column, d_state, C)
+            else:
+                state = load_state(initial, sequence, head, column, C)
+                state = _reach_segment(state, maps, segment, head, column, False, 2, C)
+                carry_state(
+                    state, span, head, column, None, k, v, sequences, workspace, writers, carries,
+                    errors, states, C,
+                )  # fmt: skip

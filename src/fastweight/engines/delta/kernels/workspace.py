@@ -1,14 +1,15 @@
-"""The buffers that the kernels hand to each other, laid out as `[value heads, entries, ...]`."""
+"""The buffers that the kernels hand to each other, laid out as in `tiles.workspaces`."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fastweight.tiles.sequences import Sequences, workspace_index
+from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.windows import Window, open_window
+from fastweight.tiles.workspaces import count_rows
 
-# A buffer of vectors holds some rows for each chunk, of one fp32 number per token.
+# A buffer of vectors holds some for each chunk, one after the other, of one fp32 number per token.
 
 # Weights, for the scans. The norms of q and k, and the scale, are folded in.
 READ_KEY = tl.constexpr(0)  # exp(G): how much of the incoming state a key reads
@@ -42,60 +43,66 @@ class Prepared(NamedTuple):
     These are the three parts of one buffer, which has the dtype of the inputs.
     """
 
-    weights: tl.tensor  # [..., WEIGHTS, chunk], fp32
-    scores: tl.tensor  # [..., chunk, chunk]
+    weights: tl.tensor  # vectors
+    scores: tl.tensor  # [value heads, tokens, chunk]
     inverse: tl.tensor  # the same, but fp16 for bf16, which is too coarse for correlated keys
 
 
-def prepared_elements(chunks: int, chunk: int, element_size: int) -> int:
-    return max(chunks, 1) * chunk * (2 * chunk + int(WEIGHTS.value) * 4 // element_size)
+def prepared_width(chunk: int, element_size: int) -> int:
+    """The elements that a token takes."""
+    return 2 * chunk + int(WEIGHTS.value) * 4 // element_size
 
 
 class Vectors(NamedTuple):
-    """One chunk's rows in a buffer of vectors."""
+    """One chunk's. Past its length they read as zeros."""
 
     origin: tl.tensor
     token: tl.tensor
+    length: tl.tensor
 
 
 @triton.jit
 def open_prepared(workspace, sequences: Sequences, C: tl.constexpr) -> Prepared:
-    chunks = workspace_index(sequences, C.value_heads, 0)
+    rows = count_rows(sequences) * C.value_heads
     weights = workspace.to(tl.pointer_type(tl.float32))
-    scores = (weights + chunks * (WEIGHTS * C.chunk)).to(workspace.dtype)
-    inverse = scores + chunks * (C.chunk * C.chunk)
+    scores = (weights + rows * WEIGHTS).to(workspace.dtype)
+    inverse = scores + rows * C.chunk
     if workspace.dtype.element_ty == tl.bfloat16:
         inverse = inverse.to(tl.pointer_type(tl.float16))
     return Prepared(weights, scores, inverse)
 
 
 @triton.jit
-def open_vectors(buffer, index: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr) -> Vectors:
-    return Vectors(buffer + index * (ROWS * C.chunk), tl.arange(0, C.chunk))
+def open_vectors(
+    buffer, row: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr
+) -> Vectors:
+    """Of the first chunk of `length` tokens, from that row on."""
+    return Vectors(buffer + row * COUNT, tl.arange(0, C.chunk), tl.minimum(length, C.chunk))
 
 
 @triton.jit
-def load_row(vectors: Vectors, ROW: tl.constexpr) -> tl.tensor:
-    return tl.load(vectors.origin + ROW * vectors.token.shape[0] + vectors.token)
+def load_vector(vectors: Vectors, which: tl.tensor) -> tl.tensor:
+    cells = vectors.origin + which * vectors.length + vectors.token
+    return tl.load(cells, vectors.token < vectors.length, 0.0)
 
 
 @triton.jit
-def load_last(vectors: Vectors, ROW: tl.constexpr) -> tl.tensor:
-    return tl.load(vectors.origin + ((ROW + 1) * vectors.token.shape[0] - 1))
+def load_last(vectors: Vectors, which: tl.tensor) -> tl.tensor:
+    return tl.load(vectors.origin + ((which + 1) * vectors.length - 1))
 
 
 @triton.jit
-def store_row(vectors: Vectors, ROW: tl.constexpr, values: tl.tensor) -> None:
-    tl.store(vectors.origin + ROW * vectors.token.shape[0] + vectors.token, values)
+def store_vector(vectors: Vectors, which: tl.tensor, values: tl.tensor) -> None:
+    cells = vectors.origin + which * vectors.length + vectors.token
+    tl.store(cells, values, vectors.token < vectors.length)
 
 
 @triton.jit
 def square_window(
-    squares, index: tl.tensor, chunks: tl.tensor, C: tl.constexpr, TMA: tl.constexpr = False
+    squares, row: tl.tensor, length: tl.tensor, C: tl.constexpr, TMA: tl.constexpr = False
 ) -> Window:
-    """The inverses or scores of `chunks` chunks from `index` on, stacked."""
-    origin = squares + index * (C.chunk * C.chunk)
-    return open_window(origin, C.chunk, chunks * C.chunk, C.chunk, C.chunk, C.chunk, TMA)
+    """The inverses or scores of `length` tokens from that row on."""
+    return open_window(squares + row * C.chunk, C.chunk, length, C.chunk, C.chunk, C.chunk, TMA)
 
 
 @triton.jit

@@ -17,11 +17,13 @@ from fastweight.engines.diagonal.kernels.workspace import (
     value_window,
 )
 from fastweight.tiles.bands import decay_by_channel, half_band, turns, within
+from fastweight.tiles.laps import count_laps, lap_chunk
 from fastweight.tiles.layouts import tied
 from fastweight.tiles.matmul import diagonal, matmul, pair_product, rounded
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile
+from fastweight.tiles.workspaces import ChunkStates, state_index, workspace_index
 
 
 class ChunkWork(NamedTuple):
@@ -31,7 +33,6 @@ class ChunkWork(NamedTuple):
     head: tl.tensor  # a query head
     owner: tl.tensor  # the head of the keys, gates and values
     column: tl.tensor  # the first key channel
-    index: tl.tensor  # in a workspace
 
 
 class Sums(NamedTuple):
@@ -44,25 +45,42 @@ class Sums(NamedTuple):
 
 
 @triton.jit
-def find_work(sequences: Sequences, C: tl.constexpr) -> ChunkWork:
-    """Neighbouring programs take the same chunk, and so find its values in the cache."""
+def _assignment(C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The place and head in one number, and the first key channel.
+
+    Neighbouring programs take the same chunk, and so find its values in the cache.
+    """
     SLICES: tl.constexpr = (C.key_dim + C.key_slice - 1) // C.key_slice
-    pair, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.key_slice
-    head, entry = pair % C.query_heads, pair // C.query_heads
-    span, index = chunk_span(sequences, entry, C.chunk), workspace_index(sequences, head, entry)
-    return ChunkWork(span, head, head // C.group, column, index)
+    return tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * C.key_slice
 
 
 @triton.jit
-def channel_cells(buffer, work: ChunkWork, C: tl.constexpr):
-    """In a workspace with one number for each chunk and channel."""
-    return buffer + work.index * C.key_block + work.column + tl.arange(0, C.key_slice)
+def count_works(sequences: Sequences, C: tl.constexpr) -> tl.tensor:
+    return count_laps(sequences, _assignment(C)[0] // C.query_heads, C.chunk)
 
 
 @triton.jit
-def load_carry(carries, work: ChunkWork, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def find_work(sequences: Sequences, lap: tl.tensor, C: tl.constexpr) -> ChunkWork:
+    pair, column = _assignment(C)
+    span, head = lap_chunk(sequences, pair // C.query_heads, lap, C.chunk), pair % C.query_heads
+    return ChunkWork(span, head, head // C.group, column)
+
+
+@triton.jit
+def add_bonus_shares(
+    shares, channels: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
+) -> None:
+    """`shares` is `[places, heads, WIDTH]`. Each cell has one program, which adds up its laps."""
+    tl.atomic_add(shares + _assignment(C)[0].to(tl.int64) * WIDTH + channels, values, sem="relaxed")
+
+
+@triton.jit
+def load_carry(
+    carries, sequences: Sequences, work: ChunkWork, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Each channel's decay over the chunk as a column, and whether all are mild."""
-    carry = tl.load(channel_cells(carries, work, C), work.span.length > 0, 1.0)
+    first = workspace_index(sequences, work.head, work.span.entry) * C.key_block + work.column
+    carry = tl.load(carries + first + tl.arange(0, C.key_slice), work.span.length > 0, 1.0)
     if C.precision == "fp32":
         carry = tl.exp(carry)
     return carry[:, None], tl.min(carry) >= tl.exp(C.mild_limit)
@@ -84,8 +102,8 @@ def sum_over_values(
     v: Strided,
     d_out: Strided,
     sequences: Sequences,
-    states,
-    d_states,
+    states: ChunkStates,
+    d_states: ChunkStates | None,
     work: ChunkWork,
     scale: tl.tensor,
     C: tl.constexpr,
@@ -94,8 +112,11 @@ def sum_over_values(
 
     On Hopper, Triton 3.6 would give that tile one buffer too few.
     """
-    index = workspace_index(sequences, work.owner, work.span.entry)
+    index = state_index(states, sequences, work.owner, work.span, C.reverse, C.chunk)
     entering = state_window(states, index, C.value_dim, C.key_slice, C)
+    if d_states is not None:
+        index = state_index(d_states, sequences, work.head, work.span, not C.reverse, C.chunk)
+        leaving = state_window(d_states, index, C.value_dim, C.key_slice, C)
     d_scores = tl.zeros([C.chunk, C.chunk], tl.float32)
     d_readers = tl.zeros([C.key_slice, C.chunk], tl.float32)
     d_writers, overlap = tl.zeros_like(d_readers), tl.zeros([C.key_slice, C.key_slice], tl.float32)
@@ -104,7 +125,6 @@ def sum_over_values(
         d_result = load_tile(value_window(d_out, work.span, work.head, C), 0, row)
         state = load_tile(entering, row, work.column)
         if d_states is not None:
-            leaving = state_window(d_states, work.index, C.value_dim, C.key_slice, C)
             d_state = load_tile(leaving, row, work.column)
             overlap = matmul(state.T, d_state, overlap)
             d_writers = matmul(d_state.T, value.T, d_writers)

@@ -11,7 +11,8 @@ import triton.language as tl
 from fastweight.engines.diagonal.kernels.channels import (
     ChunkWork,
     Sums,
-    channel_cells,
+    add_bonus_shares,
+    count_works,
     find_work,
     halving_level,
     load_carry,
@@ -34,6 +35,7 @@ from fastweight.tiles.matmul import diagonal, pair_product, rounded
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided
+from fastweight.tiles.workspaces import ChunkStates
 
 
 class _Chunk(NamedTuple):
@@ -126,8 +128,8 @@ def decay_gradients(
     d_out: Strided,
     sequences: Sequences,
     carries,
-    states,
-    d_states,
+    states: ChunkStates,
+    d_states: ChunkStates,
     dq: Strided | None,
     dk: Strided,
     dg: Strided,
@@ -135,25 +137,28 @@ def decay_gradients(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    work = find_work(sequences, C)
-    carry, mild = load_carry(carries, work, C)
     if not C.halves:
         clear_spare_tokens(dq, sequences, C.query_heads, C.key_dim)
         clear_spare_tokens(dk, sequences, C.query_heads, C.key_dim)
         clear_spare_tokens(dg, sequences, C.query_heads, C.key_dim)
-    if (work.span.length == 0) | (mild == C.halves):
-        return
-    query, key = load_channels(q, work, work.head, C), load_channels(k, work, work.owner, C)
-    weights = load_bonus(bonus, work.head, work.column, C.key_slice, C)[:, None]
-    gate = load_channels(g, work, work.owner, C)
-    sums = sum_over_values(v, d_out, sequences, states, d_states, work, scale, C)
-    gate = tied(gate, sums.readers)
-    d_own = diagonal(sums.scores)[None, :]
-    if bonus is not None:
-        shares = tl.sum(d_own * widened(query, sums.scores, 0) * widened(key, sums.scores, 0), 1)
-        tl.store(channel_cells(bonus_shares, work, C), shares)
-    chunk = _Chunk(query, key, finite_gates(gate), carry, d_own, weights)
-    if C.halves:
-        _by_halving(chunk, sums, work, dq, dk, dg, C)
-    else:
-        _by_one_product(chunk, sums, work, dq, dk, dg, C)
+    for lap in tl.range(count_works(sequences, C), disable_licm=True):
+        work = find_work(sequences, lap, C)
+        carry, mild = load_carry(carries, sequences, work, C)
+        if (work.span.length > 0) & (mild != C.halves):
+            query, key = load_channels(q, work, work.head, C), load_channels(k, work, work.owner, C)
+            weights = load_bonus(bonus, work.head, work.column, C.key_slice, C)[:, None]
+            gate = load_channels(g, work, work.owner, C)
+            sums = sum_over_values(v, d_out, sequences, states, d_states, work, scale, C)
+            gate = tied(gate, sums.readers)
+            d_own = diagonal(sums.scores)[None, :]
+            if bonus is not None:
+                shares = tl.sum(
+                    d_own * widened(query, sums.scores, 0) * widened(key, sums.scores, 0), 1
+                )
+                channels = work.column + tl.arange(0, C.key_slice)
+                add_bonus_shares(bonus_shares, channels, shares, C.key_block, C)
+            chunk = _Chunk(query, key, finite_gates(gate), carry, d_own, weights)
+            if C.halves:
+                _by_halving(chunk, sums, work, dq, dk, dg, C)
+            else:
+                _by_one_product(chunk, sums, work, dq, dk, dg, C)

@@ -16,46 +16,59 @@ from fastweight.engines.diagonal.kernels.workspace import (
     Prepared,
     cells,
     load_scores,
+    row_window,
     state_window,
     value_window,
 )
 from fastweight.tiles.decay import decayed
+from fastweight.tiles.integers import reveal
 from fastweight.tiles.matmul import matmul
-from fastweight.tiles.sequences import Sequences, Span, segment_span, sequence_span, workspace_index
+from fastweight.tiles.posts import (
+    Posts,
+    count_crossed,
+    count_scan_laps,
+    crossed_cut,
+    find_segment,
+    segment_after,
+)
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.states import load_state, store_state
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, store_tile
+from fastweight.tiles.workspaces import (
+    ChunkStates,
+    find_states,
+    state_number,
+    workspace_index,
+    workspace_row,
+)
 
 
-class _SegmentWork(NamedTuple):
-    sequence: tl.tensor
+class _Block(NamedTuple):
+    """What a program carries."""
+
+    place: tl.tensor
     head: tl.tensor  # a query head
     owner: tl.tensor  # the head of the values and the states
     leads: tl.tensor  # whether it is the first of its group
     column: tl.tensor
-    span: Span  # the segment
-    last: tl.tensor  # the last of the sequence's turns
 
 
 @triton.jit
-def _find_work(sequences: Sequences, segments: tl.tensor, C: tl.constexpr) -> _SegmentWork:
-    """The grid's second axis counts segments in the order of travel."""
+def _find_block(C: tl.constexpr) -> _Block:
     BLOCKS: tl.constexpr = (C.value_dim + C.value_block - 1) // C.value_block
     pair, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * C.value_block
-    sequence, head = pair // C.query_heads, pair % C.query_heads
-    whole = sequence_span(sequences, sequence, C.chunk)
-    span, last = segment_span(whole, tl.program_id(1), segments, C.chunk)
-    if C.reverse != C.cotangent:
-        span, last = segment_span(whole, last - tl.program_id(1), segments, C.chunk)
+    place, head = pair // C.query_heads, pair % C.query_heads
     owner = head if C.cotangent else head // C.group
-    return _SegmentWork(sequence, head, owner, head % C.group == 0, column, span, last)
+    return _Block(place, head, owner, head % C.group == 0, column)
 
 
 @triton.jit
-def _map_cells(maps, turn: tl.tensor, segments: tl.tensor, C: tl.constexpr):
+def _map_cells(maps, cut: tl.tensor, C: tl.constexpr):
     """Where a program's H lies, and the decay after it."""
-    index = tl.program_id(0).to(tl.int64) * (segments - 1) + turn
+    EACH: tl.constexpr = C.query_heads * ((C.value_dim + C.value_block - 1) // C.value_block)
+    index = cut.to(tl.int64) * EACH + tl.program_id(0) % EACH
     origin = maps + index * ((C.value_block + 1) * C.key_block)
     block = cells(origin, 0, C.value_block, C.key_block, C.key_block)
     return block, cells(origin, C.value_block, 1, C.key_block, C.key_block)
@@ -69,57 +82,64 @@ def _decayed(state: tl.tensor, carry: tl.tensor, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _carry(
     state: tl.tensor,
-    work: _SegmentWork,
+    block: _Block,
+    span: Span,
     v: Strided,
     sequences: Sequences,
     prepared: Prepared,
     out: Strided | None,
-    states,
+    states: ChunkStates | None,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The state after the segment, and the segment's decay."""
-    span, chunks = work.span, tl.cdiv(work.span.length, C.chunk)
+    """The state after the span, and the span's decay."""
+    BACKWARDS: tl.constexpr = C.reverse != C.cotangent
+    chunks, top = tl.cdiv(span.length, C.chunk), workspace_row(sequences, block.head, span)
     writers = prepared.queries if C.cotangent else prepared.keys
-    values, decay = (
-        value_window(v, span, work.owner, C),
-        tl.full([1, C.key_block], 1.0, tl.float32),
-    )
+    values = value_window(v, span, block.owner, C)
+    if states is not None:
+        run = find_states(states, sequences, span, BACKWARDS, C.chunk)
+    decay = tl.full([1, C.key_block], 1.0, tl.float32)
     for iteration in tl.range(chunks, num_stages=C.stages):
-        chunk = chunks - 1 - iteration if C.reverse != C.cotangent else iteration
-        index = workspace_index(sequences, work.head, span.entry + chunk)
+        chunk = chunks - 1 - iteration if BACKWARDS else iteration
+        index = workspace_index(sequences, block.head, span.entry + chunk)
+        row, rest = top + chunk * C.chunk, span.length - chunk * C.chunk
         carry = tl.load(cells(prepared.carries, index, 1, C.key_block, C.key_block))
-        writer = tl.load(cells(writers, index, C.chunk, C.key_block, C.key_block))
-        value = load_tile(values, chunk * C.chunk, work.column).T
+        writer = load_tile(row_window(writers, row, rest, C.key_block, C), 0, 0)
+        value = load_tile(values, chunk * C.chunk, block.column).T
         narrow = state.to(value.dtype)
         if states is not None:
-            kept = workspace_index(sequences, work.owner, span.entry + chunk)
-            height = tl.where(work.leads | C.cotangent, C.value_dim, 0)
-            store_tile(state_window(states, kept, height, C.key_block, C), work.column, 0, narrow)
+            kept = reveal(states.number) * block.owner + state_number(run, chunk)
+            height = tl.where(block.leads | C.cotangent, C.value_dim, 0)
+            store_tile(state_window(states, kept, height, C.key_block, C), block.column, 0, narrow)
         if out is not None:
             readers = prepared.keys if C.cotangent else prepared.queries
-            reader = tl.load(cells(readers, index, C.chunk, C.key_block, C.key_block))
-            scores, result = load_scores(prepared.scores, index, C), matmul(narrow, reader.T)
+            reader = load_tile(row_window(readers, row, rest, C.key_block, C), 0, 0)
+            scores, result = load_scores(prepared.scores, row, rest, C), matmul(narrow, reader.T)
             if prepared.residuals is not None:
-                low = load_scores(prepared.residuals, index, C)
-                result = matmul(value, low, result)
+                result = matmul(value, load_scores(prepared.residuals, row, rest, C), result)
             result = matmul(value, scores if C.cotangent else scores.T, result)
-            results = value_window(out, span, work.head, C)
-            store_tile(results, chunk * C.chunk, work.column, result.to(value.dtype).T)
+            results = value_window(out, span, block.head, C)
+            store_tile(results, chunk * C.chunk, block.column, result.to(value.dtype).T)
         state = matmul(value, writer, _decayed(state, carry, C))
         decay = _decayed(decay, carry, C)
     return state, decay
 
 
 @triton.jit
-def scan_maps(v: Strided, sequences: Sequences, prepared: Prepared, maps, C: tl.constexpr) -> None:
-    """The map of each segment but the last."""
-    segments = tl.num_programs(1) + 1
-    work = _find_work(sequences, segments, C)
-    if tl.program_id(1) >= work.last:
+def scan_maps(
+    v: Strided, sequences: Sequences, posts: Posts, prepared: Prepared, maps, C: tl.constexpr
+) -> None:
+    """At each cut, the map of the segment that the scan crosses just before it."""
+    block = _find_block(C)
+    segment, is_own = find_segment(sequences, posts, block.place, 0, C.chunk)
+    if ~is_own | (segment.index == segment.last):
         return
+    span = segment.span
+    if C.reverse != C.cotangent:
+        span = segment_after(sequences, posts, segment, C.chunk)
     zero = tl.zeros([C.value_block, C.key_block], tl.float32)
-    added, decay = _carry(zero, work, v, sequences, prepared, None, None, C)
-    added_cells, decay_cells = _map_cells(maps, tl.program_id(1), segments, C)
+    added, decay = _carry(zero, block, span, v, sequences, prepared, None, None, C)
+    added_cells, decay_cells = _map_cells(maps, segment.first_cut + segment.index, C)
     tl.store(added_cells, added)
     tl.store(decay_cells, decay)
 
@@ -128,12 +148,13 @@ def scan_maps(v: Strided, sequences: Sequences, prepared: Prepared, maps, C: tl.
 def scan_decays(
     v: Strided,
     sequences: Sequences,
+    posts: Posts,
     prepared: Prepared,
     maps,
     initial: Strided | None,
     final: Strided | None,
     out: Strided | None,
-    states,
+    states: ChunkStates | None,
     C: tl.constexpr,
 ) -> None:
     """The outputs, the final state and the state that enters each chunk, as they are asked for.
@@ -141,17 +162,20 @@ def scan_decays(
     Each query head of a group carries the same state, and the first one writes it. Their
     gradients differ, and the first one takes that of the final state.
     """
-    work = _find_work(sequences, tl.num_programs(1), C)
-    if tl.program_id(1) == tl.num_programs(1) - 1:
-        clear_spare_tokens(out, sequences, C.query_heads, C.value_dim)
-    if tl.program_id(1) > work.last:
-        return
-    state = load_state(initial, work.sequence, work.head // C.group, work.column, C)
-    if C.cotangent:
-        state = tl.where(work.leads, state, 0.0)
-    for earlier in tl.range(tl.program_id(1), num_stages=1):
-        added, decay = _map_cells(maps, earlier, tl.num_programs(1), C)
-        state = state * tl.load(decay) + tl.load(added)
-    state = _carry(state, work, v, sequences, prepared, out, states, C)[0]
-    if (tl.program_id(1) == work.last) & (work.leads | C.cotangent):
-        store_state(final, work.sequence, work.owner, work.column, state, C)
+    BACKWARDS: tl.constexpr = C.reverse != C.cotangent
+    COPIES: tl.constexpr = final is not None  # an empty sequence's state
+    block = _find_block(C)
+    clear_spare_tokens(out, sequences, C.query_heads, C.value_dim)
+    for lap in tl.range(count_scan_laps(sequences, posts, block.place, COPIES), disable_licm=True):
+        segment, is_own = find_segment(sequences, posts, block.place, lap, C.chunk)
+        if is_own & ((segment.span.length > 0) | COPIES):
+            state = load_state(initial, segment.sequence, block.head // C.group, block.column, C)
+            if C.cotangent:
+                state = tl.where(block.leads, state, 0.0)
+            crossed = count_crossed(segment, BACKWARDS)
+            for turn in tl.range(crossed, num_stages=1):
+                added, decay = _map_cells(maps, crossed_cut(segment, turn, BACKWARDS), C)
+                state = state * tl.load(decay) + tl.load(added)
+            state = _carry(state, block, segment.span, v, sequences, prepared, out, states, C)[0]
+            if (crossed == segment.last) & (block.leads | C.cotangent):
+                store_state(final, segment.sequence, block.owner, block.column, state, C)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.diagonal.kernels.channels import (
+    count_works,
     find_work,
     halving_level,
     load_carry,
@@ -25,6 +26,7 @@ from fastweight.tiles.matmul import diagonal, pair_product, rounded
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.spare import clear_spare_tokens
 from fastweight.tiles.strided import Strided
+from fastweight.tiles.workspaces import ChunkStates
 
 
 @triton.jit
@@ -35,37 +37,41 @@ def read_transposed(
     g: Strided,
     sequences: Sequences,
     carries,
-    states,
+    states: ChunkStates,
     out: Strided,
     scale: float,
     C: tl.constexpr,
 ) -> None:
     """`scale * S q`, the gradient of a query whose cotangent is q. In one tile, its softmax."""
-    work = find_work(sequences, C)
     clear_spare_tokens(out, sequences, C.query_heads, C.key_dim)
-    if work.span.length == 0:
-        return
-    key = load_channels(k, work, work.owner, C)
-    gate = load_channels(g, work, work.owner, C)
-    carry, mild = load_carry(carries, work, C)
-    sums = sum_over_values(v, q, sequences, states, None, work, scale, C)
-    gate, key = finite_gates(gate), widened(key, sums.scores, 0)
-    weights = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
-    writer = (
-        key
-        * decay_by_channel(gate, write_band(0, sums.scores, C), C)
-        * tl.where(mild, 1 / carry, 0.0)
-    )
-    result = pair_product(rounded(writer, C), weights.T, sums.readers, C)
-    result *= decay_by_channel(gate, read_band(0, sums.scores, C), C)
-    result += diagonal(sums.scores)[None, :] * key
-    if not mild:
-        for level in tl.range(C.levels, num_stages=1):
-            _, factor, _, read = halving_level(1 << level, sums.scores, weights, key, gate, C)
-            result = tl.where((turns(C) >> level & 1)[None, :] != 0, result + read * factor, result)
-    if C.key_dim <= C.key_slice:
-        exists = tl.arange(0, C.key_slice)[:, None] < C.key_dim
-        result = tl.where(exists, result, -float("inf"))
-        result = exp(result - tl.max(result, 0)[None, :])
-        result *= (1 / tl.sum(result, 0))[None, :]
-    store_channels(out, work, result, C)
+    for lap in tl.range(count_works(sequences, C), disable_licm=True):
+        work = find_work(sequences, lap, C)
+        if work.span.length > 0:
+            key = load_channels(k, work, work.owner, C)
+            gate = load_channels(g, work, work.owner, C)
+            carry, mild = load_carry(carries, sequences, work, C)
+            sums = sum_over_values(v, q, sequences, states, None, work, scale, C)
+            gate, key = finite_gates(gate), widened(key, sums.scores, 0)
+            weights = rounded(tl.where(writes_before(C), sums.scores, 0.0), C)
+            writer = (
+                key
+                * decay_by_channel(gate, write_band(0, sums.scores, C), C)
+                * tl.where(mild, 1 / carry, 0.0)
+            )
+            result = pair_product(rounded(writer, C), weights.T, sums.readers, C)
+            result *= decay_by_channel(gate, read_band(0, sums.scores, C), C)
+            result += diagonal(sums.scores)[None, :] * key
+            if not mild:
+                for level in tl.range(C.levels, num_stages=1):
+                    _, factor, _, read = halving_level(
+                        1 << level, sums.scores, weights, key, gate, C
+                    )
+                    result = tl.where(
+                        (turns(C) >> level & 1)[None, :] != 0, result + read * factor, result
+                    )
+            if C.key_dim <= C.key_slice:
+                exists = tl.arange(0, C.key_slice)[:, None] < C.key_dim
+                result = tl.where(exists, result, -float("inf"))
+                result = exp(result - tl.max(result, 0)[None, :])
+                result *= (1 / tl.sum(result, 0))[None, :]
+            store_channels(out, work, result, C)

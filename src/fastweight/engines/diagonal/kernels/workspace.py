@@ -1,4 +1,4 @@
-"""The buffers that the kernels hand to each other, all laid out as `[heads, entries, ...]`."""
+"""The buffers that the kernels hand to each other, laid out as in `tiles.workspaces`."""
 
 from typing import NamedTuple
 
@@ -10,16 +10,17 @@ from fastweight.tiles.bands import turns
 from fastweight.tiles.sequences import Span
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import Window, load_tile, open_window, token_window
+from fastweight.tiles.workspaces import ChunkStates
 
 
 class Prepared(NamedTuple):
     """All that the scans need of a chunk and that does not depend on the state, by query head."""
 
-    queries: torch.Tensor | None  # [..., chunk, key_block]: decayed from the start, and scaled
+    queries: torch.Tensor | None  # [heads, tokens, key_block]: scaled, decayed from the start
     keys: torch.Tensor  # the same, decayed to the end
-    scores: torch.Tensor | None  # [..., chunk, chunk]
+    scores: torch.Tensor | None  # [heads, tokens, chunk]
     residuals: torch.Tensor | None  # the same: what bf16 drops of them, for dv
-    carries: torch.Tensor  # [..., key_block], fp32: the chunk's decay, or for fp32 inputs its log
+    carries: torch.Tensor  # [heads, entries, key_block], fp32: the decay, for fp32 inputs its log
 
 
 @triton.jit
@@ -32,28 +33,44 @@ def cells(
 
 
 @triton.jit
-def _has_scores(C: tl.constexpr) -> tl.tensor:
+def row_window(
+    buffer, row: tl.tensor, length: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr
+) -> Window:
+    """The prepared queries or keys of `length` tokens from that row on."""
+    origin = buffer + row * C.key_block
+    return open_window(origin, C.key_block, length, C.key_block, C.chunk, COLUMNS)
+
+
+@triton.jit
+def _locate_scores(
+    buffer, row: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """A quarter of the scores is all zeros, and is neither written nor read."""
-    late = turns(C) >= C.chunk // 2
-    return late[:, None] | ~late[None, :]
+    late, exists = turns(C) >= C.chunk // 2, tl.arange(0, C.chunk) < length
+    has_scores = exists[:, None] & (late[:, None] | ~late[None, :])
+    return cells(buffer + row * C.chunk, 0, C.chunk, C.chunk, C.chunk), has_scores
 
 
 @triton.jit
-def load_scores(buffer, index: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(cells(buffer, index, C.chunk, C.chunk, C.chunk), _has_scores(C), 0.0)
+def load_scores(buffer, row: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    addresses, exist = _locate_scores(buffer, row, length, C)
+    return tl.load(addresses, exist, 0.0)
 
 
 @triton.jit
-def store_scores(buffer, index: tl.tensor, scores: tl.tensor, C: tl.constexpr) -> None:
-    tl.store(cells(buffer, index, C.chunk, C.chunk, C.chunk), scores, _has_scores(C))
+def store_scores(
+    buffer, row: tl.tensor, length: tl.tensor, scores: tl.tensor, C: tl.constexpr
+) -> None:
+    addresses, exist = _locate_scores(buffer, row, length, C)
+    tl.store(addresses, scores, exist)
 
 
 @triton.jit
 def state_window(
-    states, index: tl.tensor, height: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr
+    states: ChunkStates, index: tl.tensor, height: tl.tensor, COLUMNS: tl.constexpr, C: tl.constexpr
 ) -> Window:
     """One chunk's `[value_dim, key_dim]` state. A height of 0 drops writes."""
-    origin = states + index * (C.value_dim * C.key_dim)
+    origin = states.data + index * (C.value_dim * C.key_dim)
     return open_window(origin, C.key_dim, height, C.key_dim, C.value_block, COLUMNS)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fastweight.engines.delta.kernels.workspace import Vectors, load_vector, store_vector
 from fastweight.engines.kda.kernels.blocks import (
     BLOCK,
     BLOCK_LEVELS,
@@ -22,14 +23,23 @@ from fastweight.engines.kda.kernels.blocks import (
     straddles,
     write_band,
 )
-from fastweight.engines.kda.kernels.workspace import BETA, D_OWN, FEEDS_STATE, Work, vectors_of
+from fastweight.engines.kda.kernels.workspace import (
+    BETA,
+    D_OWN,
+    FEEDS_STATE,
+    Work,
+    parameter_shares,
+    vectors_of,
+)
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, activate_channel_gates
+from fastweight.tiles.laps import count_laps, lap_chunk
 from fastweight.tiles.layouts import arrived, tied
 from fastweight.tiles.matmul import pair_product, rounded
-from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import load_tile, open_window, store_tile, token_window
+from fastweight.tiles.workspaces import workspace_index, workspace_row
 
 
 class _Block(NamedTuple):
@@ -96,17 +106,18 @@ def _store(x: Strided, work: Work, block: tl.tensor, tile: tl.tensor, C: tl.cons
 
 
 @triton.jit
-def _row(vectors, work: Work, row: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The addresses of a block's part of it."""
-    first = vectors_of(vectors, work.index, C).origin + (row * C.chunk + block * BLOCK)
-    return first + tl.arange(0, BLOCK)
+def _vectors(vectors, work: Work, block: tl.tensor, C: tl.constexpr) -> Vectors:
+    """A block's part of them."""
+    whole = vectors_of(vectors, work.row, work.span, C)
+    return Vectors(whole.origin, block * BLOCK + tl.arange(0, BLOCK), whole.length)
 
 
 @triton.jit
 def _pairs(d_pairs, work: Work, row: tl.tensor, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """A block of the square."""
-    corner = d_pairs + work.index * (C.chunk * C.chunk) + (row * C.chunk + column) * BLOCK
-    return load_tile(open_window(corner, C.chunk, BLOCK, BLOCK, BLOCK, BLOCK), 0, 0)
+    corner = d_pairs + work.row * C.chunk + (row * C.chunk + column) * BLOCK
+    height = work.span.length - row * BLOCK
+    return load_tile(open_window(corner, C.chunk, height, BLOCK, BLOCK, BLOCK), 0, 0)
 
 
 @triton.jit
@@ -155,7 +166,7 @@ def _summarise(
         passing *= decay
         readers = rounded(query * read, C), rounded(key * read, C)
         blocks += (readers + (rounded(key * write, C), decay, passing),)
-        beta = tl.load(_row(vectors, work, BETA, n, C))[None, :]
+        beta = load_vector(_vectors(vectors, work, n, C), BETA)[None, :]
         passing += _by_channel(d_writer * beta * (key * write))
     return blocks
 
@@ -200,35 +211,23 @@ def _add_within_block(
 
 
 @triton.jit
-def channel_gradients(
+def _chunk_gradients(
     q: Strided,
     k: Strided,
     g: Strided,
     gates: Gates,
-    sequences: Sequences,
     vectors,
     d_pairs,
     query_shares: Strided,
     key_shares: Strided,
     d_writers: Strided,
-    overlaps,
+    overlap: tl.tensor,
     dg: Strided,
-    d_parameters,
+    work: Work,
     C: tl.constexpr,
-) -> None:
-    """One program per entry, value head and slice of channels. It completes the shares in place.
-
-    `d_parameters` is `[value heads, entries, 2, K]`: each chunk's share for `A_log` and `dt_bias`.
-    """
-    pair, part = tl.program_id(0) // C.slices, tl.program_id(0) % C.slices
-    head, entry = pair % C.value_heads, pair // C.value_heads
-    span = chunk_span(sequences, entry, C.chunk)
-    if span.length == 0:
-        return
-    work = Work(span, head, workspace_index(sequences, head, entry), part * C.lane_slice)
-    channels = (work.column + tl.arange(0, C.lane_slice))[:, None]
+) -> tuple[tl.tensor, tl.tensor]:
+    """It returns the shares for `A_log` and `dt_bias`."""
     rows, columns = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    overlap = tl.load(overlaps + work.index * C.key_block + channels, channels < C.key_dim, 0.0)
     blocks = _summarise(q, k, g, gates, vectors, d_writers, overlap, work, C)
 
     zero = tl.zeros_like(overlap)
@@ -236,15 +235,15 @@ def channel_gradients(
     d_rate, d_bias = zero, zero
     for block in tl.range(C.blocks - 1, -1, -1, num_stages=1):
         inputs = _load_inputs(q, k, g, d_writers, work, block, C)
-        d_query = _load(query_shares, work, head, block, C)
-        d_key = _load(key_shares, work, head, block, C)
+        d_query = _load(query_shares, work, work.head, block, C)
+        d_key = _load(key_shares, work, work.head, block, C)
         own_pairs, across, down = _pairs(d_pairs, work, block, block, C), (), ()
         for n in tl.static_range(C.blocks - 1):  # the other blocks
             other = tl.where(n < block, n, n + 1)
             across += (_pairs(d_pairs, work, block, other, C),)
             down += (_pairs(d_pairs, work, other, block, C),)
-        beta = tl.load(_row(vectors, work, BETA, block, C))
-        d_own = tl.load(_row(vectors, work, D_OWN, block, C))[None, :]
+        beta = load_vector(_vectors(vectors, work, block, C), BETA)
+        d_own = load_vector(_vectors(vectors, work, block, C), D_OWN)[None, :]
         query, key, d_writer = _turned(inputs[0]), _turned(inputs[1]), _turned(inputs[3])
         d_query, d_key = _turned(d_query), _turned(d_key)
         log_gate, slope, by_rate = _activated(_turned(inputs[2]), gates, work, block, C)
@@ -277,7 +276,11 @@ def channel_gradients(
                 )
                 d_writer = pair_product(later.query_readers, arrived(across[n - 1]).T, d_writer, C)
                 to_end *= later.decay
-        tl.store(_row(vectors, work, FEEDS_STATE + part, block, C), tl.sum(feeds * to_end, 0))
+        store_vector(
+            _vectors(vectors, work, block, C),
+            FEEDS_STATE + work.column // C.lane_slice,
+            tl.sum(feeds * to_end, 0),
+        )
         d_writer *= write
 
         crossing, totals = zero, ()
@@ -296,14 +299,46 @@ def channel_gradients(
         _store(query_shares, work, block, d_query, C)
         _store(key_shares, work, block, d_key, C)
 
-        live = (columns + block * BLOCK < span.length) & ~is_reset(log_gate)
+        live = (columns + block * BLOCK < work.span.length) & ~is_reset(log_gate)
         d_stored = tl.where(live, d_gate * slope, 0.0)
         _store(dg, work, block, d_stored, C)
-        if d_parameters is not None:
-            d_rate += _by_channel(tl.where(live, d_gate * by_rate, 0.0))
-            d_bias += _by_channel(d_stored)
+        d_rate += _by_channel(tl.where(live, d_gate * by_rate, 0.0))
+        d_bias += _by_channel(d_stored)
+    return d_rate, d_bias
 
-    if d_parameters is not None:
-        cells = d_parameters + work.index * (2 * C.key_dim) + channels
-        tl.store(cells, d_rate, channels < C.key_dim)
-        tl.store(cells + C.key_dim, d_bias, channels < C.key_dim)
+
+@triton.jit
+def channel_gradients(
+    q: Strided,
+    k: Strided,
+    g: Strided,
+    gates: Gates,
+    sequences: Sequences,
+    vectors,
+    d_pairs,
+    query_shares: Strided,
+    key_shares: Strided,
+    d_writers: Strided,
+    overlaps,
+    dg: Strided,
+    d_parameters,
+    C: tl.constexpr,
+) -> None:
+    """One program per place, value head and slice of channels. It completes the shares in place."""
+    pair, column = tl.program_id(0) // C.slices, tl.program_id(0) % C.slices * C.lane_slice
+    place, head = pair // C.value_heads, pair % C.value_heads
+    for lap in tl.range(count_laps(sequences, place, C.chunk), disable_licm=True):
+        span = lap_chunk(sequences, place, lap, C.chunk)
+        if span.length > 0:
+            work = Work(span, head, workspace_row(sequences, head, span), column)
+            channels = (column + tl.arange(0, C.lane_slice))[:, None]
+            index, exists = workspace_index(sequences, head, span.entry), channels < C.key_dim
+            overlap = tl.load(overlaps + index * C.key_block + channels, exists, 0.0)
+            d_rate, d_bias = _chunk_gradients(
+                q, k, g, gates, vectors, d_pairs, query_shares, key_shares, d_writers, overlap, dg,
+                work, C,
+            )  # fmt: skip
+            if d_parameters is not None:
+                cells = parameter_shares(d_parameters, C.slices, C) + channels
+                tl.atomic_add(cells, d_rate, exists, sem="relaxed")
+                tl.atomic_add(cells + C.key_dim, d_bias, exists, sem="relaxed")

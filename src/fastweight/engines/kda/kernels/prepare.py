@@ -13,7 +13,7 @@ from fastweight.engines.delta.kernels.workspace import (
     open_prepared,
     open_vectors,
     square_window,
-    store_row,
+    store_vector,
 )
 from fastweight.engines.kda.kernels.blocks import (
     BLOCK,
@@ -36,12 +36,14 @@ from fastweight.engines.kda.kernels.workspace import (
 )
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
 from fastweight.tiles.inverse import invert_unit_lower, split_lower, with_blocks
+from fastweight.tiles.laps import count_laps, lap_chunk
 from fastweight.tiles.layouts import tied, unfused
 from fastweight.tiles.matmul import pair_product, rounded
 from fastweight.tiles.norms import factor_of_squares
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.strided import Strided
 from fastweight.tiles.windows import Window, load_tile, store_tile, token_window
+from fastweight.tiles.workspaces import workspace_index, workspace_row
 
 _LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -133,72 +135,86 @@ def prepare_channels(
     scale: float,
     C: tl.constexpr,
 ) -> None:
-    """One program per entry and value head.
+    """One program per place and value head.
 
     Both passes share one compiled kernel, so another buffer stands in for `kept_pairs` if need be.
     """
-    head = tl.program_id(0) % C.value_heads
-    span = chunk_span(sequences, tl.program_id(0) // C.value_heads, C.chunk)
-    if span.length == 0:
-        return
-    index, token = workspace_index(sequences, head, span.entry), tl.arange(0, C.chunk)
-    key_head, present = head // C.group, (token < span.length)[:, None]
-    of_q, of_k = _load_for_norms(q, span, key_head, C), _load_for_norms(k, span, key_head, C)
-    beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
-    bands = ()
-    for square in tl.static_range(C.bands):
-        bands += (look_up(table, square, C),)
-    query_norm, key_norm = _norms(of_q, C) * scale, _norms(of_k, C)
+    place, head = tl.program_id(0) // C.value_heads, tl.program_id(0) % C.value_heads
+    for lap in tl.range(count_laps(sequences, place, C.chunk), disable_licm=True):
+        span = lap_chunk(sequences, place, lap, C.chunk)
+        if span.length > 0:
+            index, token = workspace_index(sequences, head, span.entry), tl.arange(0, C.chunk)
+            key_head, present = head // C.group, (token < span.length)[:, None]
+            of_q, of_k = (
+                _load_for_norms(q, span, key_head, C),
+                _load_for_norms(k, span, key_head, C),
+            )
+            beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
+            bands = ()
+            for square in tl.static_range(C.bands):
+                bands += (look_up(table, square, C),)
+            query_norm, key_norm = _norms(of_q, C) * scale, _norms(of_k, C)
 
-    pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
-    blocks = tl.zeros([C.blocks, BLOCK, BLOCK], tl.float32)
-    within, between = (), ()  # a sum for each level
-    for _ in tl.static_range(BLOCK_LEVELS):
-        within += (blocks,)
-    for _ in tl.static_range(C.bands - HALVES):
-        between += (pairs,)
-    for column in tl.range(0, C.key_block, C.key_slice, num_stages=C.slice_stages):
-        channels = column + tl.arange(0, C.key_slice)
-        stored = load_tile(_slices(g, span, head, C), 0, column)
-        query = load_tile(_slices(q, span, key_head, C), 0, column)
-        key = load_tile(_slices(k, span, key_head, C), 0, column)
-        log_gate = activate_channel_gates(gates, stored, head, channels[None, :], present, C)[0]
-        whole, gate = gate_parts(log_gate, C)
-        total = tl.sum(unfused(whole), 0)
-        carry = total * _LN_2 if C.split_gate else tl.exp2(total)
-        tl.store(carries + index * C.key_block + channels, carry)
+            pairs, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
+            blocks = tl.zeros([C.blocks, BLOCK, BLOCK], tl.float32)
+            within, between = (), ()  # a sum for each level
+            for _ in tl.static_range(BLOCK_LEVELS):
+                within += (blocks,)
+            for _ in tl.static_range(C.bands - HALVES):
+                between += (pairs,)
+            for column in tl.range(0, C.key_block, C.key_slice, num_stages=C.slice_stages):
+                channels = column + tl.arange(0, C.key_slice)
+                stored = load_tile(_slices(g, span, head, C), 0, column)
+                query = load_tile(_slices(q, span, key_head, C), 0, column)
+                key = load_tile(_slices(k, span, key_head, C), 0, column)
+                log_gate = activate_channel_gates(
+                    gates, stored, head, channels[None, :], present, C
+                )[0]
+                whole, gate = gate_parts(log_gate, C)
+                total = tl.sum(unfused(whole), 0)
+                carry = total * _LN_2 if C.split_gate else tl.exp2(total)
+                tl.store(carries + index * C.key_block + channels, carry)
 
-        read = _decay(bands[READS], gate)
-        query, key = tied(query, read).to(tl.float32), tied(key, read).to(tl.float32)
-        own += tl.sum(unfused(query * key), 1)
-        store_tile(
-            _slices(query_readers, span, head, C), 0, column, query * query_norm[:, None] * read
-        )
-        unit_key = key * key_norm[:, None]
-        store_tile(_slices(key_readers, span, head, C), 0, column, unit_key * read * -1.0)
-        store_tile(
-            _slices(writers, span, head, C), 0, column, unit_key * _decay(bands[WRITES], gate)
-        )
-        within, added = _add_within_blocks(within, query, key, gate, C), ()
-        for above in tl.static_range(C.bands - HALVES):
-            factor = _decay(bands[HALVES + above], gate)
-            keys, both = _operands(query, key, factor, BLOCK_LEVELS + above, C)
-            added += (pair_product(keys, both.T, between[above], C),)
-        between = added
+                read = _decay(bands[READS], gate)
+                query, key = tied(query, read).to(tl.float32), tied(key, read).to(tl.float32)
+                own += tl.sum(unfused(query * key), 1)
+                store_tile(
+                    _slices(query_readers, span, head, C),
+                    0,
+                    column,
+                    query * query_norm[:, None] * read,
+                )
+                unit_key = key * key_norm[:, None]
+                store_tile(_slices(key_readers, span, head, C), 0, column, unit_key * read * -1.0)
+                store_tile(
+                    _slices(writers, span, head, C),
+                    0,
+                    column,
+                    unit_key * _decay(bands[WRITES], gate),
+                )
+                within, added = _add_within_blocks(within, query, key, gate, C), ()
+                for above in tl.static_range(C.bands - HALVES):
+                    factor = _decay(bands[HALVES + above], gate)
+                    keys, both = _operands(query, key, factor, BLOCK_LEVELS + above, C)
+                    added += (pair_product(keys, both.T, between[above], C),)
+                between = added
 
-    pairs = with_blocks(_straddling(between, BLOCK_LEVELS, pairs), _straddling(within, 0, blocks))
-    pairs = tl.where(token[:, None] == token[None, :], own[:, None], pairs)
-    pairs *= pair_norms(query_norm, key_norm, C)
-    if keep_pairs != 0:
-        store_tile(square_window(kept_pairs, index, 1, C), 0, 0, pairs)
-        rows = vectors_of(vectors, index, C)
-        store_row(rows, QUERY_NORM, query_norm)
-        store_row(rows, KEY_NORM, key_norm)
-        store_row(rows, BETA, beta)
-        store_row(rows, BETA_SLOPE, beta_slope)
-    prepared, reach = open_prepared(workspace, sequences, C), pairs * pair_betas(beta, C)
-    store_row(open_vectors(prepared.weights, index, WEIGHTS, C), WRITE, beta)
-    scores = tl.where(is_keys_pair(C), 0.0, reach)
-    store_tile(square_window(prepared.scores, index, 1, C), 0, 0, scores.T)
-    inverse = invert_unit_lower(split_lower(reach, prepared.inverse.dtype.element_ty))
-    store_tile(square_window(prepared.inverse, index, 1, C), 0, 0, inverse)
+            pairs = with_blocks(
+                _straddling(between, BLOCK_LEVELS, pairs), _straddling(within, 0, blocks)
+            )
+            pairs = tl.where(token[:, None] == token[None, :], own[:, None], pairs)
+            pairs *= pair_norms(query_norm, key_norm, C)
+            row = workspace_row(sequences, head, span)
+            if keep_pairs != 0:
+                store_tile(square_window(kept_pairs, row, span.length, C), 0, 0, pairs)
+                rows = vectors_of(vectors, row, span, C)
+                store_vector(rows, QUERY_NORM, query_norm)
+                store_vector(rows, KEY_NORM, key_norm)
+                store_vector(rows, BETA, beta)
+                store_vector(rows, BETA_SLOPE, beta_slope)
+            prepared, reach = open_prepared(workspace, sequences, C), pairs * pair_betas(beta, C)
+            store_vector(open_vectors(prepared.weights, row, span.length, WEIGHTS, C), WRITE, beta)
+            scores = tl.where(is_keys_pair(C), 0.0, reach)
+            store_tile(square_window(prepared.scores, row, span.length, C), 0, 0, scores.T)
+            inverse = invert_unit_lower(split_lower(reach, prepared.inverse.dtype.element_ty))
+            store_tile(square_window(prepared.inverse, row, span.length, C), 0, 0, inverse)

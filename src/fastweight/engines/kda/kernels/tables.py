@@ -24,9 +24,9 @@ def fill_table(table, C: tl.constexpr) -> None:
     band = half_band(rows, columns, square - HALVES + BLOCK_LEVELS)
     band = tl.where(square == WRITES, write_band(rows, columns), band)
     band = tl.where(square == READS, read_band(rows, columns), band)
-    store_tile(square_window(table, square, 1, C), 0, 0, tl.where(band, 1.0, 0.0))
+    store_tile(square_window(table, square * C.chunk, C.chunk, C), 0, 0, tl.where(band, 1.0, 0.0))
 
 
 @triton.jit
 def look_up(table, square: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return load_tile(square_window(table, square, 1, C), 0, 0)
+    return load_tile(square_window(table, square * C.chunk, C.chunk, C), 0, 0)

@@ -1,4 +1,4 @@
-"""The buffers that KDA's kernels hand to each other, laid out as `[value heads, entries, ...]`.
+"""The buffers that KDA's kernels hand to each other, laid out as in `tiles.workspaces`.
 
 A chunk's *pairs* are one square for both readers. Below the diagonal, `[i, j]` is what key i reads
 of token j. On and above it, `[j, i]` is what query i reads of token j.
@@ -12,7 +12,7 @@ import triton.language as tl
 from fastweight.engines.delta.kernels.workspace import Vectors, open_vectors
 from fastweight.tiles.sequences import Span
 
-# The rows of a buffer of vectors.
+# A chunk's vectors.
 QUERY_NORM = tl.constexpr(0)  # with the scale
 KEY_NORM = tl.constexpr(1)
 BETA = tl.constexpr(2)
@@ -20,19 +20,28 @@ BETA_SLOPE = tl.constexpr(3)  # its derivative by the stored value
 D_OWN = tl.constexpr(4)  # the gradient of the diagonal of the pairs
 D_LOG_BETA = tl.constexpr(5)
 FEEDS_TOKENS = tl.constexpr(6)  # the part of beta's gradient that goes through the pairs
-FEEDS_STATE = tl.constexpr(7)  # and through the outgoing state: one row for each slice of channels
+FEEDS_STATE = tl.constexpr(7)  # and through the outgoing state: one for each slice of channels
 
 
 class Work(NamedTuple):
     span: Span
     head: tl.tensor  # a value head
-    index: tl.tensor  # in a workspace
+    row: tl.tensor  # in a workspace
     column: tl.tensor  # the first key channel
 
 
 @triton.jit
-def vectors_of(buffer, index: tl.tensor, C: tl.constexpr) -> Vectors:
-    return open_vectors(buffer, index, FEEDS_STATE + C.slices, C)
+def vectors_of(buffer, row: tl.tensor, span: Span, C: tl.constexpr) -> Vectors:
+    return open_vectors(buffer, row, span.length, FEEDS_STATE + C.slices, C)
+
+
+@triton.jit
+def parameter_shares(shares, EACH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """This program's in `[places, value heads, 2, K]`, if a head and place have `EACH` programs.
+
+    It adds up its laps' shares for `A_log` and `dt_bias` there. No other program does.
+    """
+    return shares + (tl.program_id(0) // EACH).to(tl.int64) * (2 * C.key_dim)
 
 
 @triton.jit

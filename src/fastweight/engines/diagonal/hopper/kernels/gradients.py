@@ -9,7 +9,14 @@ and the scores' gradient moved to the top of its range.
 
 from typing import NamedTuple
 
-from fastweight.engines.diagonal.kernels.channels import ChunkWork, find_work
+import triton.language as tl
+
+from fastweight.engines.diagonal.kernels.channels import (
+    ChunkWork,
+    add_bonus_shares,
+    count_works,
+    find_work,
+)
 from fastweight.tiles.decay import exp
 from fastweight.tiles.hopper import wgmma
 from fastweight.tiles.hopper.descent import (
@@ -53,9 +60,10 @@ from fastweight.tiles.hopper.wgmma import (
     transposed,
 )
 from fastweight.tiles.inverse import fp16_scales
-from fastweight.tiles.sequences import Sequences, workspace_index
+from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.spare import clear_tokens, first_spare_token
 from fastweight.tiles.strided import Strided
+from fastweight.tiles.workspaces import ChunkStates, state_index
 
 _LANES = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
 
@@ -180,8 +188,8 @@ def decay_run_gradients(
     bonus,
     d_out: Strided,
     sequences: Sequences,
-    states,
-    d_states,
+    states: ChunkStates,
+    d_states: ChunkStates,
     dq: Strided | None,
     dk: Strided,
     dg: Strided,
@@ -189,77 +197,94 @@ def decay_run_gradients(
     scale: float,
     C: gl.constexpr,
 ) -> None:
-    """One CTA per entry, query head and 64 channels, with the results of `decay_gradients`."""
-    work = find_work(sequences, C)
-    span, head, owner, column, index = work
+    """One CTA per place, query head and 64 channels, with the results of `decay_gradients`."""
+    SIZE: gl.constexpr = C.value_dim * C.key_dim
+    AHEAD: gl.constexpr = C.stages - (C.stages > 1)
     _clear_spare_tokens(dq, sequences, C)
     _clear_spare_tokens(dk, sequences, C)
     _clear_spare_tokens(dg, sequences, C)
-    if span.length == 0:
-        return
-    SIZE: gl.constexpr = C.value_dim * C.key_dim
-    state = states + workspace_index(sequences, owner, span.entry) * SIZE + column
-    d_state, blocks = d_states + index * SIZE + column, ()
-    for _ in gl.static_range(4):
-        blocks += (shared_tiles(v.data.dtype.element_ty, C.stages, 64, 64),)
-    AHEAD: gl.constexpr = C.stages - (C.stages > 1)
-    for block in gl.static_range(AHEAD):
-        _fetch_block(blocks, block, v, d_out, state, d_state, work, C)
-    query, key, gate = _load(q, work, head), _load(k, work, owner), _load(g, work, owner)
-    channels, weights = column + gl.arange(0, 64, gl.SliceLayout(1, CHANNELS)), 1.0
-    if bonus is not None:
-        weights = gl.load(bonus + head * C.key_dim + channels).to(gl.float32)[:, None]
+    for lap in tl.range(count_works(sequences, C), disable_licm=True):
+        work = find_work(sequences, lap, C)
+        span, head, owner, column = work
+        if span.length > 0:
+            index = state_index(states, sequences, owner, span, False, 64)
+            d_index = state_index(d_states, sequences, head, span, True, 64)
+            state, d_state = (
+                states.data + index * SIZE + column,
+                d_states.data + d_index * SIZE + column,
+            )
+            blocks = ()
+            for _ in gl.static_range(4):
+                blocks += (shared_tiles(v.data.dtype.element_ty, C.stages, 64, 64),)
+            for block in gl.static_range(AHEAD):
+                _fetch_block(blocks, block, v, d_out, state, d_state, work, C)
+            query, key, gate = _load(q, work, head), _load(k, work, owner), _load(g, work, owner)
+            channels, weights = column + gl.arange(0, 64, gl.SliceLayout(1, CHANNELS)), 1.0
+            if bonus is not None:
+                weights = gl.load(bonus + head * C.key_dim + channels).to(gl.float32)[:, None]
 
-    zeros = gl.zeros([64, 64], gl.float32, SQUARE)
-    d_reader, d_writer, overlaps, d_scores = zeros, zeros, zeros, zeros
-    for turn in range(C.value_dim // 64):
-        async_copy.wait_group(AHEAD - 1)
-        fence_async_shared()
-        role_barrier()
-        if C.stages > 1:
-            _fetch_block(blocks, turn + AHEAD, v, d_out, state, d_state, work, C)
-        value, d_result = blocks[0].index(turn % C.stages), blocks[1].index(turn % C.stages)
-        entering, d_leaving = blocks[2].index(turn % C.stages), blocks[3].index(turn % C.stages)
-        started = (
-            wgmma.start_add(transposed(entering), transposed(d_result), d_reader),
-            wgmma.start_add(transposed(d_leaving), transposed(value), d_writer),
-            wgmma.start_add(transposed(entering), d_leaving, overlaps),
-            wgmma.start_add(d_result, transposed(value), d_scores),
-        )
-        d_reader, d_writer, overlaps, d_scores = warpgroup_mma_wait(0, started)
-    overlap = gl.sum(gl.where(apart()[0] == apart()[1], overlaps, 0.0), 1)
-    role_barrier()
+            zeros = gl.zeros([64, 64], gl.float32, SQUARE)
+            d_reader, d_writer, overlaps, d_scores = zeros, zeros, zeros, zeros
+            for turn in range(C.value_dim // 64):
+                async_copy.wait_group(AHEAD - 1)
+                fence_async_shared()
+                role_barrier()
+                if C.stages > 1:
+                    _fetch_block(blocks, turn + AHEAD, v, d_out, state, d_state, work, C)
+                value, d_result = blocks[0].index(turn % C.stages), blocks[1].index(turn % C.stages)
+                entering, d_leaving = (
+                    blocks[2].index(turn % C.stages),
+                    blocks[3].index(turn % C.stages),
+                )
+                started = (
+                    wgmma.start_add(transposed(entering), transposed(d_result), d_reader),
+                    wgmma.start_add(transposed(d_leaving), transposed(value), d_writer),
+                    wgmma.start_add(transposed(entering), d_leaving, overlaps),
+                    wgmma.start_add(d_result, transposed(value), d_scores),
+                )
+                d_reader, d_writer, overlaps, d_scores = warpgroup_mma_wait(0, started)
+            overlap = gl.sum(gl.where(apart()[0] == apart()[1], overlaps, 0.0), 1)
+            role_barrier()
 
-    d_scores *= scale
-    d_owns, d_nexts = _beside_diagonal(d_scores, 0), _beside_diagonal(d_scores, 1)
-    down, up = fp16_scales(gl.max(gl.sum(magnitude(d_scores), 1), 0))
-    tiles = (d_nexts,) + stage_levels(_symmetric((d_scores * down).to(gl.float16)))
-    query, key, decays = _by_channel(query), _by_channel(key), exp(widened(_by_channel(gate)))
-    query_down, query_up = fp16_scales(gl.sum(magnitude(widened(query)), 1))
-    key_down, key_up = fp16_scales(gl.sum(magnitude(widened(key)), 1))
-    scales = _Scales(query_down, key_down, query_up * up, key_up * up)
-    inputs = _Inputs(stash(query), stash(key), stash(decays))
-    fence_async_shared()
-    role_barrier()
+            d_scores *= scale
+            d_owns, d_nexts = _beside_diagonal(d_scores, 0), _beside_diagonal(d_scores, 1)
+            down, up = fp16_scales(gl.max(gl.sum(magnitude(d_scores), 1), 0))
+            tiles = (d_nexts,) + stage_levels(_symmetric((d_scores * down).to(gl.float16)))
+            query, key, decays = (
+                _by_channel(query),
+                _by_channel(key),
+                exp(widened(_by_channel(gate))),
+            )
+            query_down, query_up = fp16_scales(gl.sum(magnitude(widened(query)), 1))
+            key_down, key_up = fp16_scales(gl.sum(magnitude(widened(key)), 1))
+            scales = _Scales(query_down, key_down, query_up * up, key_up * up)
+            inputs = _Inputs(stash(query), stash(key), stash(decays))
+            fence_async_shared()
+            role_barrier()
 
-    carries = within_runs(decays, LEVELS)[0]
-    d_gate = gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout) * carries
-    d = _Gradients(of_result(d_reader) * scale, of_result(d_writer), d_gate)
-    for n in gl.static_range(LEVELS - 1, -1, -1):
-        if n < BLOCK_LEVELS:
-            d = _Gradients(d.reader, d.writer, doubled(d.gate))
-        for _ in range(once()):
-            d = _descend(d, inputs, scales, tiles[n], n, C)
+            carries = within_runs(decays, LEVELS)[0]
+            d_gate = (
+                gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout)
+                * carries
+            )
+            d = _Gradients(of_result(d_reader) * scale, of_result(d_writer), d_gate)
+            for n in gl.static_range(LEVELS - 1, -1, -1):
+                if n < BLOCK_LEVELS:
+                    d = _Gradients(d.reader, d.writer, doubled(d.gate))
+                for _ in range(once()):
+                    d = _descend(d, inputs, scales, tiles[n], n, C)
 
-    query, key = widened(unstash(inputs.query)), widened(unstash(inputs.key))
-    d_query, d_gate, d_own = d.reader, spread(d.gate, query), by_token(d_owns, query)
-    if not C.exclusive:
-        d_query *= unstash(inputs.decays)
-        d_gate += d_query * query
-    role_barrier()  # other warps may still read the tiles whose memory the stores take
-    store_channels(dg, span, head, column, d_gate)
-    store_channels(dk, span, head, column, d.writer + d_own * query * weights)
-    if dq is not None:
-        store_channels(dq, span, head, column, d_query + d_own * key * weights)
-    if bonus is not None:
-        gl.store(bonus_shares + index * C.key_dim + channels, gl.sum(d_own * query * key, 1))
+            query, key = widened(unstash(inputs.query)), widened(unstash(inputs.key))
+            d_query, d_gate, d_own = d.reader, spread(d.gate, query), by_token(d_owns, query)
+            if not C.exclusive:
+                d_query *= unstash(inputs.decays)
+                d_gate += d_query * query
+            role_barrier()  # other warps may still read tiles whose memory the stores take
+            store_channels(dg, span, head, column, d_gate)
+            store_channels(dk, span, head, column, d.writer + d_own * query * weights)
+            if dq is not None:
+                store_channels(dq, span, head, column, d_query + d_own * key * weights)
+            if bonus is not None:
+                add_bonus_shares(
+                    bonus_shares, channels, gl.sum(d_own * query * key, 1), C.key_dim, C
+                )

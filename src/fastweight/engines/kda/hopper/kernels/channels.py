@@ -5,8 +5,18 @@ A gate's gradient sums the paths that cross its runs.
 
 from typing import NamedTuple
 
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import Vectors, load_vector, store_vector
 from fastweight.engines.kda.hopper.kernels.gates import activated, load_bias
-from fastweight.engines.kda.kernels.workspace import BETA, D_OWN, FEEDS_STATE, KEY_NORM, QUERY_NORM
+from fastweight.engines.kda.kernels.workspace import (
+    BETA,
+    D_OWN,
+    FEEDS_STATE,
+    KEY_NORM,
+    QUERY_NORM,
+    parameter_shares,
+)
 from fastweight.tiles.decay import exp, is_reset
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import wgmma
@@ -43,7 +53,6 @@ from fastweight.tiles.hopper.runs import (
     within_runs,
 )
 from fastweight.tiles.hopper.squares import (
-    BY_ROWS,
     apart,
     by_token,
     locate,
@@ -52,8 +61,10 @@ from fastweight.tiles.hopper.squares import (
     token_index,
 )
 from fastweight.tiles.hopper.wgmma import SQUARE, Shared, transposed
-from fastweight.tiles.sequences import Sequences, chunk_span, workspace_index
+from fastweight.tiles.laps import count_laps, lap_chunk
+from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.strided import Strided
+from fastweight.tiles.workspaces import ChunkStates, state_index, workspace_row
 
 _TOKENS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -88,12 +99,12 @@ def _add_products(totals: gl.tuple, tiles: gl.tuple) -> gl.tuple:
 
 
 @jit
-def _store_feeds(vectors, column: gl.tensor, feeds: gl.tensor) -> None:
-    """A row for each warp's channels."""
+def _store_feeds(vectors: Vectors, column: gl.tensor, feeds: gl.tensor) -> None:
+    """A vector for each warp's channels."""
     sums = gl.sum(feeds.reshape(4, 16, 64), 1)
     rows = gl.arange(0, 4, gl.SliceLayout(1, sums.type.layout))[:, None] + column // 16
     tokens = gl.arange(0, 64, gl.SliceLayout(0, sums.type.layout))[None, :]
-    gl.store(vectors + (FEEDS_STATE + rows) * 64 + tokens, sums)
+    store_vector(Vectors(vectors.origin, tokens, vectors.length), FEEDS_STATE + rows, sums)
 
 
 @jit
@@ -139,101 +150,109 @@ def run_gradients(
     d_out: Strided,
     errors: Strided,
     dv: Strided,
-    states,
-    d_states,
+    states: ChunkStates,
+    d_states: ChunkStates,
     query_shares: Strided,
     key_shares: Strided,
     dg: Strided,
     d_parameters,
     C: gl.constexpr,
 ) -> None:
-    """One CTA per entry, value head and 64 channels. It goes on from `pair_gradients`."""
+    """One CTA per place, value head and 64 channels. It goes on from `pair_gradients`."""
     pair, column = gl.program_id(0) // 2, gl.program_id(0) % 2 * 64
-    head = pair % C.value_heads
-    span = chunk_span(sequences, pair // C.value_heads, 64)
-    if span.length == 0:
-        return
-    index = workspace_index(sequences, head, span.entry)
-    vectors += index * ((FEEDS_STATE + C.slices) * 64)
+    place, head = pair // C.value_heads, pair % C.value_heads
     dtype: gl.constexpr = q.data.dtype.element_ty
-    halves = ()
-    for row in gl.static_range(0, 128, 64):
-        corner = (index * 128 + row) * 128 + column
-        halves += (
-            (
-                fetch_state(new_square(dtype), states + corner, 128),
-                fetch_state(new_square(dtype), d_states + corner, 128),
-                fetch(new_square(dtype), d_out, span, head, row),
-                fetch(new_square(dtype), dv, span, head, row),
-                fetch(new_square(dtype), errors, span, head, row),
-            ),
-        )
-        async_copy.commit_group()
-    query = fetch(new_square(dtype), q, span, head // C.group, column)
-    key = fetch(new_square(dtype), k, span, head // C.group, column)
-    async_copy.commit_group()
-    cells, exists = locate(g, span, head, column, token_index(g))
-    stored, square = gl.load(cells, exists, 0.0), gl.load(square_at(d_pairs, index, BY_ROWS))
-    channels = column + gl.arange(0, 64, gl.SliceLayout(1, CHANNELS))
-    token, bias = gl.arange(0, 64, _TOKENS), load_bias(gates, head, channels)
-    beta, d_own = gl.load(vectors + BETA * 64 + token), gl.load(vectors + D_OWN * 64 + token)
-    d_next = gl.load(d_pairs + index * 4096 + (token * 64 + (token ^ 1)))
-    query_norm = gl.load(vectors + QUERY_NORM * 64 + token)
-    key_norm = gl.load(vectors + KEY_NORM * 64 + token)
+    for lap in tl.range(count_laps(sequences, place, 64), disable_licm=True):
+        span = lap_chunk(sequences, place, lap, 64)
+        if span.length > 0:
+            state = states.data + state_index(states, sequences, head, span, False, 64) * 128 * 128
+            d_state = (
+                d_states.data + state_index(d_states, sequences, head, span, True, 64) * 128 * 128
+            )
+            halves = ()
+            for row in gl.static_range(0, 128, 64):
+                corner = row * 128 + column
+                halves += (
+                    (
+                        fetch_state(new_square(dtype), state + corner, 128),
+                        fetch_state(new_square(dtype), d_state + corner, 128),
+                        fetch(new_square(dtype), d_out, span, head, row),
+                        fetch(new_square(dtype), dv, span, head, row),
+                        fetch(new_square(dtype), errors, span, head, row),
+                    ),
+                )
+                async_copy.commit_group()
+            query = fetch(new_square(dtype), q, span, head // C.group, column)
+            key = fetch(new_square(dtype), k, span, head // C.group, column)
+            async_copy.commit_group()
+            top, token = workspace_row(sequences, head, span), gl.arange(0, 64, _TOKENS)
+            cells, exists = locate(g, span, head, column, token_index(g))
+            stored = gl.load(cells, exists, 0.0)
+            cells, exists = square_at(d_pairs, top, span)
+            square = gl.load(cells, exists, 0.0)
+            channels = column + gl.arange(0, 64, gl.SliceLayout(1, CHANNELS))
+            bias = load_bias(gates, head, channels)
+            kept = Vectors(vectors + top * (FEEDS_STATE + C.slices), token, span.length)
+            beta, d_own = load_vector(kept, BETA), load_vector(kept, D_OWN)
+            d_next = gl.load(
+                d_pairs + top * 64 + (token * 64 + (token ^ 1)), token < span.length, 0.0
+            )
+            query_norm, key_norm = load_vector(kept, QUERY_NORM), load_vector(kept, KEY_NORM)
 
-    zeros = gl.zeros([64, 64], gl.float32, SQUARE)
-    totals = zeros, zeros, zeros, zeros
-    for half in gl.static_range(2):
-        async_copy.wait_group(2 - half)
-        fence_async_shared()
-        role_barrier()
-        totals = _add_products(totals, halves[half])
-    d_querier, d_reader, d_writer, overlaps = warpgroup_mma_wait(0, totals)
-    overlap = gl.sum(gl.where(apart()[0] == apart()[1], overlaps, 0.0), 1)
-    async_copy.wait_group(0)
-    role_barrier()
+            zeros = gl.zeros([64, 64], gl.float32, SQUARE)
+            totals = zeros, zeros, zeros, zeros
+            for half in gl.static_range(2):
+                async_copy.wait_group(2 - half)
+                fence_async_shared()
+                role_barrier()
+                totals = _add_products(totals, halves[half])
+            d_querier, d_reader, d_writer, overlaps = warpgroup_mma_wait(0, totals)
+            overlap = gl.sum(gl.where(apart()[0] == apart()[1], overlaps, 0.0), 1)
+            async_copy.wait_group(0)
+            role_barrier()
 
-    stored = gl.convert_layout(stored.permute(1, 0), CHANNELS)
-    tiles = (shared_vector(d_next.to(gl.float32)),)
-    square = square.reshape(4, 8, 2, 4, 8, 2).permute(1, 0, 2, 4, 3, 5).reshape(64, 64)
-    tiles += stage_levels(gl.convert_layout(square, SQUARE))
-    betas, d_owns = shared_vector(beta), shared_vector(d_own)
-    query_norms, key_norms = shared_vector(query_norm), shared_vector(key_norm)
-    gate, slope, by_rate = activated(stored, gates, span, head, bias)
-    decays = exp(gate)
-    inputs = _Inputs(query, key, stash(decays))
-    if d_parameters is not None:
-        slopes = stash(slope)
-        by_rates = stash(gl.where(is_reset(gate), 0.0, by_rate).to(gl.bfloat16))
-    fence_async_shared()
-    role_barrier()
+            stored = gl.convert_layout(stored.permute(1, 0), CHANNELS)
+            tiles = (shared_vector(d_next.to(gl.float32)),)
+            square = square.reshape(4, 8, 2, 4, 8, 2).permute(1, 0, 2, 4, 3, 5).reshape(64, 64)
+            tiles += stage_levels(gl.convert_layout(square, SQUARE))
+            betas, d_owns = shared_vector(beta), shared_vector(d_own)
+            query_norms, key_norms = shared_vector(query_norm), shared_vector(key_norm)
+            gate, slope, by_rate = activated(stored, gates, span, head, bias)
+            decays = exp(gate)
+            inputs = _Inputs(query, key, stash(decays))
+            if d_parameters is not None:
+                slopes = stash(slope)
+                by_rates = stash(gl.where(is_reset(gate), 0.0, by_rate).to(gl.bfloat16))
+            fence_async_shared()
+            role_barrier()
 
-    carries, _, until = within_runs(decays, LEVELS)
-    key_norms = by_token(key_norms, decays)
-    d_writer = of_result(d_writer) * key_norms
-    _store_feeds(vectors, column, d_writer * by_channel(key) * until)
-    d = _Gradients(
-        of_result(d_querier) * by_token(query_norms, decays),
-        of_result(d_reader) * -key_norms,
-        d_writer * by_token(betas, decays),
-        gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout) * carries,
-    )
-    for n in gl.static_range(LEVELS - 1, -1, -1):
-        if n < BLOCK_LEVELS:
-            d = _Gradients(d.querier, d.reader, d.writer, doubled(d.gate))
-        for _ in range(once()):
-            d = _descend(d, inputs, tiles[n], n)
+            carries, _, until = within_runs(decays, LEVELS)
+            key_norms = by_token(key_norms, decays)
+            d_writer = of_result(d_writer) * key_norms
+            _store_feeds(kept, column, d_writer * by_channel(key) * until)
+            d = _Gradients(
+                of_result(d_querier) * by_token(query_norms, decays),
+                of_result(d_reader) * -key_norms,
+                d_writer * by_token(betas, decays),
+                gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout)
+                * carries,
+            )
+            for n in gl.static_range(LEVELS - 1, -1, -1):
+                if n < BLOCK_LEVELS:
+                    d = _Gradients(d.querier, d.reader, d.writer, doubled(d.gate))
+                for _ in range(once()):
+                    d = _descend(d, inputs, tiles[n], n)
 
-    decays, own = unstash(inputs.decays), by_token(d_owns, stored)
-    query, key = by_channel(query), by_channel(key)
-    d_querier, d_reader = d.querier * decays, d.reader * decays
-    d_gate = spread(d.gate, stored) + d_querier * query + d_reader * key
-    role_barrier()  # other warps may still read the tiles whose memory the stores take
-    store_channels(query_shares, span, head, column, d_querier + own * key)
-    store_channels(key_shares, span, head, column, d_reader + d.writer + own * query)
-    if d_parameters is not None:
-        cells = d_parameters + index * 256 + channels
-        gl.store(cells, gl.sum(d_gate * widened(unstash(by_rates)), 1))
-        d_gate *= unstash(slopes)
-        gl.store(cells + 128, gl.sum(d_gate, 1))
-    store_channels(dg, span, head, column, d_gate)
+            decays, own = unstash(inputs.decays), by_token(d_owns, stored)
+            query, key = by_channel(query), by_channel(key)
+            d_querier, d_reader = d.querier * decays, d.reader * decays
+            d_gate = spread(d.gate, stored) + d_querier * query + d_reader * key
+            role_barrier()  # other warps may still read tiles whose memory the stores take
+            store_channels(query_shares, span, head, column, d_querier + own * key)
+            store_channels(key_shares, span, head, column, d_reader + d.writer + own * query)
+            if d_parameters is not None:
+                cells = parameter_shares(d_parameters, 2, C) + channels
+                gl.atomic_add(cells, gl.sum(d_gate * widened(unstash(by_rates)), 1), sem="relaxed")
+                d_gate *= unstash(slopes)
+                gl.atomic_add(cells + 128, gl.sum(d_gate, 1), sem="relaxed")
+            store_channels(dg, span, head, column, d_gate)

@@ -6,7 +6,15 @@ and writers.
 
 from typing import NamedTuple
 
-from fastweight.engines.delta.kernels.workspace import WEIGHTS, WRITE, open_prepared
+import triton.language as tl
+
+from fastweight.engines.delta.kernels.workspace import (
+    WEIGHTS,
+    WRITE,
+    Vectors,
+    open_prepared,
+    store_vector,
+)
 from fastweight.engines.kda.hopper.kernels.gates import activated, load_bias
 from fastweight.engines.kda.kernels.workspace import (
     BETA,
@@ -42,15 +50,16 @@ from fastweight.tiles.hopper.squares import (
     BY_ROWS,
     apart,
     by_token,
-    exist,
     locate,
     shared_vector,
-    square_at,
+    store_square,
     token_index,
 )
 from fastweight.tiles.hopper.wgmma import SQUARE, TILE, Shared, transposed
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, workspace_index
+from fastweight.tiles.laps import count_laps, lap_chunk
+from fastweight.tiles.sequences import Sequences, Span
 from fastweight.tiles.strided import Strided, row_address
+from fastweight.tiles.workspaces import workspace_index, workspace_row
 
 _ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 _EPSILON = gl.constexpr(NORM_EPSILON)
@@ -102,12 +111,13 @@ def _weigh_tokens(
     if C.normalize:
         query_norm *= gl.rsqrt(gl.sum(query * query + far_query * far_query, 1) + _EPSILON)
         key_norm = gl.rsqrt(gl.sum(key * key + far_key * far_key, 1) + _EPSILON)
-    gl.store(weights + WRITE * 64 + token, beta)
+    store_vector(Vectors(weights, token, span.length), WRITE, beta)
     if keep != 0:
-        gl.store(kept + QUERY_NORM * 64 + token, query_norm)
-        gl.store(kept + KEY_NORM * 64 + token, key_norm)
-        gl.store(kept + BETA * 64 + token, beta)
-        gl.store(kept + BETA_SLOPE * 64 + token, gl.zeros_like(beta) + slope)
+        vectors = Vectors(kept, token, span.length)
+        store_vector(vectors, QUERY_NORM, query_norm)
+        store_vector(vectors, KEY_NORM, key_norm)
+        store_vector(vectors, BETA, beta)
+        store_vector(vectors, BETA_SLOPE, gl.zeros_like(beta) + slope)
     own *= query_norm * key_norm
     return _Vectors(
         shared_vector(query_norm),
@@ -122,24 +132,23 @@ def _store_rows(
     x: Strided, span: Span, head: gl.tensor, column: gl.tensor, tile: gl.tensor, C: gl.constexpr
 ) -> None:
     """`x` is contiguous."""
-    exists = exist(gl.arange(0, 64, gl.SliceLayout(1, BLOCK_EACH))[:, None], span)
-    store_rows(
-        row_address(x, span.batch, span.start, head) + column, C.value_heads * 128, tile, exists
-    )
+    origin = row_address(x, span.batch, span.start, head) + column
+    store_rows(origin, C.value_heads * 128, tile, span)
 
 
 @jit
-def _solve(pairs: gl.tensor, beta, prepared, index: gl.tensor) -> None:
+def _solve(pairs: gl.tensor, beta, prepared, row: gl.tensor, span: Span) -> None:
     """Store the scores and the inverse."""
     is_keys_pair = wgmma.on_or_below(1)
     scores = gl.where(is_keys_pair, 0.0, pairs * beta.load(gl.SliceLayout(1, SQUARE))[:, None])
-    scores = gl.convert_layout(scores.to(prepared.scores.dtype.element_ty).permute(1, 0), BY_ROWS)
-    gl.store(square_at(prepared.scores, index, BY_ROWS), scores)
+    store_square(
+        prepared.scores, row, span, scores.to(prepared.scores.dtype.element_ty).permute(1, 0)
+    )
     system = gl.where(is_keys_pair, pairs * -by_token(beta, pairs), 0.0).to(gl.float16)
     scratch, inverse = new_scratch(), gl.allocate_shared_memory(gl.float16, [64, 64], TILE)
     invert_blocks(system, scratch)
     join_blocks(system, scratch, inverse)
-    gl.store(square_at(prepared.inverse, index, BY_ROWS), inverse.load(BY_ROWS))
+    store_square(prepared.inverse, row, span, inverse.load(BY_ROWS))
 
 
 @jit(do_not_specialize=["keep_pairs"])
@@ -160,62 +169,69 @@ def prepare_runs(
     scale: float,
     C: gl.constexpr,
 ) -> None:
-    """One CTA per entry and value head, with the results of `prepare_channels`."""
-    head = gl.program_id(0) % C.value_heads
-    span = chunk_span(sequences, gl.program_id(0) // C.value_heads, 64)
-    if span.length == 0:
-        return
-    queries, keys = _fetch(q, span, head // C.group), _fetch(k, span, head // C.group)
-    stored = _fetch(g, span, head)
-    channels = gl.arange(0, 64, gl.SliceLayout(0, BLOCK_EACH))
-    bias, far_bias = load_bias(gates, head, channels), load_bias(gates, head, 64 + channels)
-    index = workspace_index(sequences, head, span.entry)
-    prepared = open_prepared(workspace, sequences, C)
-    weights = prepared.weights + index * (WEIGHTS * 64)
-    kept = vectors + index * ((FEEDS_STATE + C.slices) * 64)
-    of_tokens = _weigh_tokens(queries, keys, gates, span, head, weights, kept, keep_pairs, scale, C)
-    async_copy.wait_group(0)
-    role_barrier()
-
-    tiles = ()  # two stages of two operands
-    for _ in gl.static_range(4):
-        tiles += (gl.allocate_shared_memory(q.data.dtype.element_ty, [64, 64], TILE),)
-    pairs = pinned(gl.zeros([64, 64], gl.float32, SQUARE))
-    for half in range(2):
-        column = 64 * half
-        gate = by_channel(stored.index(half))
-        LAYOUT: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
-        gate = activated(gate, gates, span, head, gl.convert_layout(bias, LAYOUT))[0]
-        bias = far_bias
-        # A product of weak decays would round alike in every chunk.
-        gl.store(carries + index * 128 + column + gl.arange(0, 64, LAYOUT), exp(gl.sum(gate, 1)))
-        decays = exp(gate)
-        query, key = by_channel(queries.index(half)), by_channel(keys.index(half))
-        writer = key * by_token(of_tokens.key_norm, key)
-        reader = writer * decays
-        querier = query * by_token(of_tokens.query_norm, query) * decays
-        started = ()
-        for n in gl.static_range(LEVELS):
-            level, decays = halve(decays, writer, n)
-            of_keys, both = tiles[n % 2 * 2], tiles[n % 2 * 2 + 1]
-            store_operand(of_keys, gl.where(level.is_reader, reader, writer))
-            store_operand(both, gl.where(level.is_reader, querier, writer))
-            if n > 0:
-                pairs = add_where(straddles(n - 1), pairs, wgmma.finish(started[n - 1]))
-            fence_async_shared()
+    """One CTA per place and value head, with the results of `prepare_channels`."""
+    place, head = gl.program_id(0) // C.value_heads, gl.program_id(0) % C.value_heads
+    for lap in tl.range(count_laps(sequences, place, 64), disable_licm=True):
+        span = lap_chunk(sequences, place, lap, 64)
+        if span.length > 0:
+            queries, keys = _fetch(q, span, head // C.group), _fetch(k, span, head // C.group)
+            stored = _fetch(g, span, head)
+            channels = gl.arange(0, 64, gl.SliceLayout(0, BLOCK_EACH))
+            bias, far_bias = load_bias(gates, head, channels), load_bias(gates, head, 64 + channels)
+            index, row = (
+                workspace_index(sequences, head, span.entry),
+                workspace_row(sequences, head, span),
+            )
+            prepared = open_prepared(workspace, sequences, C)
+            weights = prepared.weights + row * WEIGHTS
+            kept = vectors + row * (FEEDS_STATE + C.slices)
+            of_tokens = _weigh_tokens(
+                queries, keys, gates, span, head, weights, kept, keep_pairs, scale, C
+            )
+            async_copy.wait_group(0)
             role_barrier()
-            started += (wgmma.start(transposed(of_keys), both),)
-            querier, reader = querier * level.before, reader * level.before
-            writer *= level.after
-        _store_rows(query_readers, span, head, column, querier, C)
-        _store_rows(key_readers, span, head, column, reader * -1.0, C)
-        _store_rows(writers, span, head, column, writer, C)
-        pairs = add_where(straddles(LEVELS - 1), pairs, wgmma.finish(started[LEVELS - 1]))
 
-    role_barrier()  # other warps may still read the tiles whose memory the stores take
-    own = of_tokens.own.load(gl.SliceLayout(1, SQUARE))[:, None]
-    pairs = gl.where(apart()[0] == apart()[1], own, pairs)
-    if keep_pairs != 0:
-        rounded = gl.convert_layout(pairs.to(kept_pairs.dtype.element_ty), BY_ROWS)
-        gl.store(square_at(kept_pairs, index, BY_ROWS), rounded)
-    _solve(pairs, of_tokens.beta, prepared, index)
+            tiles = ()  # two stages of two operands
+            for _ in gl.static_range(4):
+                tiles += (gl.allocate_shared_memory(q.data.dtype.element_ty, [64, 64], TILE),)
+            pairs = pinned(gl.zeros([64, 64], gl.float32, SQUARE))
+            for half in range(2):
+                column = 64 * half
+                gate = by_channel(stored.index(half))
+                LAYOUT: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
+                gate = activated(gate, gates, span, head, gl.convert_layout(bias, LAYOUT))[0]
+                bias = far_bias
+                # A product of weak decays would round alike in every chunk.
+                gl.store(
+                    carries + index * 128 + column + gl.arange(0, 64, LAYOUT), exp(gl.sum(gate, 1))
+                )
+                decays = exp(gate)
+                query, key = by_channel(queries.index(half)), by_channel(keys.index(half))
+                writer = key * by_token(of_tokens.key_norm, key)
+                reader = writer * decays
+                querier = query * by_token(of_tokens.query_norm, query) * decays
+                started = ()
+                for n in gl.static_range(LEVELS):
+                    level, decays = halve(decays, writer, n)
+                    of_keys, both = tiles[n % 2 * 2], tiles[n % 2 * 2 + 1]
+                    store_operand(of_keys, gl.where(level.is_reader, reader, writer))
+                    store_operand(both, gl.where(level.is_reader, querier, writer))
+                    if n > 0:
+                        pairs = add_where(straddles(n - 1), pairs, wgmma.finish(started[n - 1]))
+                    fence_async_shared()
+                    role_barrier()
+                    started += (wgmma.start(transposed(of_keys), both),)
+                    querier, reader = querier * level.before, reader * level.before
+                    writer *= level.after
+                _store_rows(query_readers, span, head, column, querier, C)
+                _store_rows(key_readers, span, head, column, reader * -1.0, C)
+                _store_rows(writers, span, head, column, writer, C)
+                pairs = add_where(straddles(LEVELS - 1), pairs, wgmma.finish(started[LEVELS - 1]))
+
+            role_barrier()  # other warps may still read tiles whose memory the stores take
+            own = of_tokens.own.load(gl.SliceLayout(1, SQUARE))[:, None]
+            pairs = gl.where(apart()[0] == apart()[1], own, pairs)
+            if keep_pairs != 0:
+                store_square(kept_pairs, row, span, pairs)
+            _solve(pairs, of_tokens.beta, prepared, row, span)
+            role_barrier()  # or the next lap's copies
