@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support.diagonal import assert_accurate, make, run
-from support.helpers import assert_identical
+from support.guards import as_on_a_device
+from support.helpers import ON_GPU, assert_identical
 
 import fastweight
 from fastweight.testing.accuracy import INITIAL_PAIR, differentiable, with_paired_states
@@ -69,3 +70,17 @@ def test_each_checkpoint_level_keeps_one_state_fewer(backend):
 
     least, states = kept_bytes(2), 2 * 64 * 64 * 2  # two chunks in bf16
     assert [kept_bytes(0), kept_bytes(1)] == [least + 2 * states, least + states]
+
+
+@pytest.mark.parametrize(
+    ("given", "reverse"), [((), True), (INITIAL_PAIR[:1], False), (INITIAL_PAIR[1:], True)], ids=str
+)
+def test_kept_states_without_initial_ones(portable_backend, given, reverse):
+    """A pass that has none keeps only the states inside its sequences."""
+    arguments = make("gsa", [0, 64, 0, 140, 70, 0], (16, 16), group=1, slots=16)
+    arguments = {n: x for n, x in arguments.items() if n in given or n not in INITIAL_PAIR}
+    arguments |= {"reverse": reverse, "output_final_state": not given}
+    assert_accurate(arguments)
+    if portable_backend == "torch" and not ON_GPU:
+        with as_on_a_device():
+            assert_accurate(arguments)

@@ -20,6 +20,7 @@ from fastweight.testing.pool import PoolCase
 
 # Ragged; long enough to be split in time; and many enough for the wide scan.
 RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
+LAPS = (3, 0, 1) * 200 + (70, 0, 0)  # more sequences than have places
 DRAFTS = [(1, 1), (1,) * 140, (0, 5, 3), (19, 2), (37, 1)]  # one for each variant
 LAYERS = [
     ("triton", {}, [RAGGED, LONG, MANY]),
@@ -58,6 +59,11 @@ LAYERS = [
     # With relays and cuts, in tensors so large that nothing is mapped just before them.
     ("hopper", {"heads": (8, 16), "states": False}, [(700, 0, 37, 1, 310) * 3, (5, 8000)]),
     ("gsa", {"dims": (128, 192), "slots": 128}, [RAGGED]),
+    ("hopper", {"channel_gate": True, "fused": True, "states": False}, [LAPS]),
+    ("triton", {"states": False}, [LAPS]),
+    ("rwkv6", {"states": False}, [LAPS]),
+    ("gsa", {"states": False}, [LAPS]),
+    ("mixer", {"states": False}, [LAPS]),
 ]
 
 
@@ -73,7 +79,9 @@ def serve(lengths, layer):
 
 def decay(model, lengths, layer):
     """Mild and hard chunks. Many sequences make a dense batch, which takes the fused kernel."""
-    arguments = diagonal.make(model, lengths, packed=len(lengths) < 100, **layer)
+    arguments = diagonal.make(
+        model, lengths, packed=len(set(lengths)) > 1 or len(lengths) < 100, **layer
+    )
     diagonal.gate_of(arguments)[:, -1] *= 1000
     arguments = with_spare_tokens(arguments, 3 * ("cu_seqlens" in arguments))
     assert all(x.isfinite().all() for x in diagonal.run(arguments | {"reverse": False}).values())

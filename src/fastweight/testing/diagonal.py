@@ -28,6 +28,7 @@ class DiagonalCase(DifferentiableCase):
     recurrent: bool = False
     packed: bool = False  # else the lengths are equal, and a dense batch
     state_v_first: bool = False
+    states: bool = True  # initial and final ones
 
     @property
     def function(self) -> str:
@@ -46,6 +47,7 @@ class DiagonalCase(DifferentiableCase):
             self.dtype: self.dtype != "bf16",
             "hard": self.hard,
             "v-first": self.state_v_first,
+            "stateless": not self.states,
         }
         return " ".join(words + [word for word, shown in flags.items() if shown])
 
@@ -80,7 +82,7 @@ class DiagonalCase(DifferentiableCase):
             tensors["s"] = -g.expm1()
 
         arguments: Arguments = {name: x.to(dtype) for name, x in tensors.items()}
-        for name, dims in self._states.items():
+        for name, dims in self._states.items() if self.states else ():
             arguments[name] = randn(
                 number, self.heads, *(dims[::-1] if self.state_v_first else dims)
             )
@@ -88,4 +90,4 @@ class DiagonalCase(DifferentiableCase):
             arguments["cu_seqlens"] = torch.tensor([0, *accumulate(self.lengths)], device=device)
         if self.state_v_first:
             arguments["state_v_first"] = True
-        return arguments | {"output_final_state": True}
+        return arguments | {"output_final_state": self.states}

@@ -42,6 +42,10 @@ _SHORT: Changes = {"lengths": (1, 0, 3)}
 _LONG: Changes = {"lengths": (2500,)}  # which a GPU splits in time
 _FUSED: Changes = {"fused": True, "state_v_first": True}
 _MANY: Changes = {"lengths": (1, 1, 1), "fill": True}
+_LAPS: Changes = {"lengths": (3, 0, 1) * 400 + (70, 200) + (0,) * 40, "states": False}
+_PADDED: list[Changes] = [
+    {"lengths": (512,) * 8 + (0,) * empty, "packed": True, "states": False} for empty in (0, 2040)
+]
 _TREES: list[Changes] = [{"lengths": (20,)}, {"lengths": (40,)}]
 _DELTA, _DRAFTS = DeltaCase(_RAGGED, 1, 2), DeltaCase((0, 5, 1, 0, 3), 1, 2)
 _SMALL_MIXED = DeltaCase((700, 37, 1, 286), 4, 8, dtype="fp32")
@@ -55,6 +59,7 @@ _CHUNKED = Record(
     others=[  # each schedule, dtype, tile width and way of loading
         _LONG,
         {"lengths": (1, 200), "fill": True},
+        _LAPS | {"key_dim": 64, "value_dim": 64},
         _FUSED,
         _BOUNDED,
         {"key_dim": 64, "value_dim": 64, "dtype": "fp16", **_FUSED},
@@ -69,7 +74,7 @@ _CHUNKED = Record(
         DeltaCase((8192,), 16, 16),
         DeltaCase((4096,) * 8, fused=True),
         DeltaCase((63,) * 512),
-        *(DeltaCase((512,) * 8 + (0,) * empty, states=False) for empty in (0, 2040)),
+        *(DeltaCase(**x) for x in _PADDED),
     ],
     on_cpu=[DeltaCase((2048,), 16, 16, dtype="fp32"), _SMALL_MIXED],
     largest=[
@@ -113,7 +118,8 @@ def _diagonal(case: DiagonalCase, timed: list[DiagonalCase], **fields: Any) -> l
 
 def _layer(function: str, **fields: Any) -> Record:
     timed = LayerCase(function, (4096,) * 8, packed=False, states=False)
-    on_gpu = [timed] if function == NORM else [timed, timed.but(lengths=_MIXED, packed=True)]
+    packed = [{"lengths": _MIXED, "packed": True}, *_PADDED] if function != NORM else []
+    on_gpu = [timed, *(timed.but(**x) for x in packed)]
     on_cpu = [timed.but(lengths=(2048,), value_heads=16, dtype="fp32")]
     case = LayerCase(function, _RAGGED, 1, 2)
     return Record(case, "layer", on_gpu=on_gpu, on_cpu=on_cpu, **fields)
@@ -137,6 +143,7 @@ _ALL = [
         others=[
             _LONG,
             _FUSED,
+            _FUSED | _LAPS | {"value_heads": 3},
             _BOUNDED | {"key_dim": 64, "value_dim": 64, "dtype": "fp16"},
             {"value_heads": 3, "key_dim": 100, "value_dim": 48, "fused": True},
             {"lengths": (67, 67), "dtype": "fp32", "packed": False},
@@ -146,6 +153,7 @@ _ALL = [
             *(_LONG_KDA.but(**x) for x in (_BOUNDED, {"fused": False})),
             *(_LONG_KDA.but(hard_share=share) for share in (0.1, 1)),
             *(_LONG_KDA.but(key_heads=heads, value_heads=heads) for heads in (12, 96)),
+            *(_LONG_KDA.but(**x) for x in _PADDED),
         ],
         on_cpu=[DeltaCase((1024,), 8, 8, dtype="fp32", channel_gate=True)],
         largest=[
@@ -178,7 +186,7 @@ _ALL = [
     ),
     _serving(VERIFY, _TREES, [_served(VERIFY, 32, n) for n in (4, 16)]),
     _serving(COMMIT, [{"lengths": (9, 9)}], [_served(COMMIT, 32, 16)]),
-    _layer(CONVOLUTION, others=[_ODD, _PLAIN], largest=[{"dtype": "fp32"}]),
+    _layer(CONVOLUTION, others=[_ODD, _PLAIN, _LAPS], largest=[{"dtype": "fp32"}]),
     _layer(NORM, others=[_ODD], largest=[{"value_dim": 8192, "dtype": "fp32"}]),
     _layer(MIXER, paths=[{}, _SHORT], others=[_ODD, _PLAIN, {"channel_gate": True}]),
     Record(
@@ -209,17 +217,22 @@ _ALL = [
     ),
     *_diagonal(
         DiagonalCase("rwkv6", _RAGGED, 2, 64, 64, packed=True),
-        [_RWKV6, _RWKV6.but(hard=True), _RWKV6.but(recurrent=True), _LONG_RWKV6],
+        [
+            *(_RWKV6, _RWKV6.but(hard=True), _RWKV6.but(lengths=_MIXED, packed=True)),
+            *(_RWKV6.but(**x) for x in _PADDED),
+            *(_RWKV6.but(recurrent=True), _LONG_RWKV6),
+        ],
         others=[
             *(_LONG, _DENSE, _DENSE | {"hard": True}, {"dtype": "fp16"}, {"dtype": "fp32"}),
             {"key_dim": 48, "hard": True},
+            _LAPS,
         ],
         largest=[{}],
     ),
     *_diagonal(
         DiagonalCase("gsa", _RAGGED, 1, 128, 128, group=2, packed=True),
         [DiagonalCase("gsa", (2048,) * 8, 4, 512, 512)],
-        others=[_LONG],
+        others=[_LONG, _LAPS],
         largest=[{"key_dim": 256, "value_dim": 256, "slots": 128, "dtype": "fp16"}],
     ),
     *_diagonal(

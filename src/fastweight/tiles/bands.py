@@ -10,6 +10,8 @@ import triton.language as tl
 from fastweight.tiles.decay import exp, floored
 from fastweight.tiles.layouts import ones_on
 
+BLOCK_LEVELS = tl.constexpr(4)  # of halving, within a block of 16 tokens
+
 
 @triton.jit
 def turns(C: tl.constexpr) -> tl.tensor:

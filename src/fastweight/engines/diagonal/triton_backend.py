@@ -46,7 +46,7 @@ class Call:
         self.launch, self.p, self._heads = plan.launch, p, p.q.shape[2]
         self.q, self.v = strided(p.q), strided(p.v)
         self._bonus = None if p.bonus is None else p.bonus.contiguous()
-        self._batch = Batch(p.sequences, *p.v.shape[:2], p.chunk)
+        self._batch = Batch(p.sequences, p.v.shape[0], p.v.shape[1], p.chunk)
         self._places = count_places(p, self._heads)
         self._chunk_places = p.entries - p.sequences + self._places
         self._sequences = sequences_of(p, p.entries, self._places)
@@ -250,8 +250,8 @@ def _slot_pass(
         call.scan(prepared, initial=p.initial_state, final=final, states=states)
         out = call.read_transposed(prepared.carries, states, out)
     else:
-        results = {"out": out, "states": None if kept is None else call.entering_states(kept)}
-        call.scan(call.prepare(call.q), initial=p.initial_state, final=final, **results)
+        prepared, each = call.prepare(call.q), None if kept is None else call.entering_states(kept)
+        call.scan(prepared, initial=p.initial_state, final=final, out=out, states=each)
     return out, final, kept
 
 

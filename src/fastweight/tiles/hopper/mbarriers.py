@@ -5,8 +5,6 @@ A role may run ahead of one that waits for it by no more than the ring's size.
 
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, mbarrier, role_barrier
 
-FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # of two roles that share a job
-
 
 @jit
 def new_ring(SIZE: gl.constexpr, ARRIVALS: gl.constexpr):

@@ -7,9 +7,10 @@ is a choice of registers, which the compiler makes.
 
 from typing import NamedTuple
 
+from fastweight.tiles.bands import BLOCK_LEVELS
 from fastweight.tiles.hopper.names import gl, jit
 
-LEVELS, BLOCK_LEVELS = gl.constexpr(6), gl.constexpr(4)
+LEVELS = gl.constexpr(6)
 
 
 class Level(NamedTuple):

@@ -18,10 +18,10 @@ _WINDOW, _WRAP = gl.constexpr(2**30), gl.constexpr(2**34)  # their product is 0 
 
 
 @jit
-def describe_rows(origin, height: gl.tensor, ROWS: gl.constexpr, WIDTH: gl.constexpr):
+def describe_rows(origin, height: gl.tensor, ROWS: gl.constexpr):
     """A contiguous matrix of 128 columns. An empty one must not be accessed."""
     shape = [gl.maximum(height, 1), 128]
-    return tma.make_tensor_descriptor(origin, shape, [128, 1], [ROWS, WIDTH], TILE)
+    return tma.make_tensor_descriptor(origin, shape, [128, 1], [ROWS, 128], TILE)
 
 
 class Chunks(NamedTuple):

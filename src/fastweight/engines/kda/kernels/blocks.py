@@ -10,7 +10,6 @@ from fastweight.tiles.bands import leading_bits
 from fastweight.tiles.decay import base_2_gate
 
 BLOCK = tl.constexpr(16)
-BLOCK_LEVELS = tl.constexpr(4)
 
 
 @triton.jit

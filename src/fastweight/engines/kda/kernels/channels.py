@@ -15,7 +15,6 @@ import triton.language as tl
 from fastweight.engines.delta.kernels.workspace import Vectors, load_vector, store_vector
 from fastweight.engines.kda.kernels.blocks import (
     BLOCK,
-    BLOCK_LEVELS,
     bf16_parts,
     gate_parts,
     half_band,
@@ -31,6 +30,7 @@ from fastweight.engines.kda.kernels.workspace import (
     parameter_shares,
     vectors_of,
 )
+from fastweight.tiles.bands import BLOCK_LEVELS
 from fastweight.tiles.decay import is_reset
 from fastweight.tiles.gates import Gates, activate_channel_gates
 from fastweight.tiles.laps import count_laps, lap_chunk

@@ -17,7 +17,6 @@ from fastweight.engines.delta.kernels.workspace import (
 )
 from fastweight.engines.kda.kernels.blocks import (
     BLOCK,
-    BLOCK_LEVELS,
     gate_parts,
     half_band,
     is_reader,
@@ -34,6 +33,7 @@ from fastweight.engines.kda.kernels.workspace import (
     pair_norms,
     vectors_of,
 )
+from fastweight.tiles.bands import BLOCK_LEVELS
 from fastweight.tiles.gates import Gates, activate_channel_gates, load_beta
 from fastweight.tiles.inverse import invert_unit_lower, split_lower, with_blocks
 from fastweight.tiles.laps import count_laps, lap_chunk

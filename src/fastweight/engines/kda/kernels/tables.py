@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from fastweight.engines.delta.kernels.workspace import square_window
-from fastweight.engines.kda.kernels.blocks import BLOCK_LEVELS, half_band, read_band, write_band
+from fastweight.engines.kda.kernels.blocks import half_band, read_band, write_band
+from fastweight.tiles.bands import BLOCK_LEVELS
 from fastweight.tiles.windows import load_tile, store_tile
 
 # The squares of the table, in bf16. Each level of halving above a block's has one.

@@ -43,7 +43,6 @@ from fastweight.tiles.hopper.inverse import (
     join_blocks,
     new_scratch,
 )
-from fastweight.tiles.hopper.mbarriers import FIRST, SECOND
 from fastweight.tiles.hopper.names import fence_async_shared, gl, jit, tma, tma_store
 from fastweight.tiles.hopper.tma import describe_chunks, load_chunk, store_chunk
 from fastweight.tiles.hopper.vectors import load_columns, new_vectors, store_columns, vector_of
@@ -76,6 +75,7 @@ WRITER = gl.constexpr(9)  # beta
 # of a later block i, or 0.
 TO_ANCHORS = gl.constexpr(10)
 _WEIGHTS = gl.constexpr(13)
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # of two roles that share a job
 
 
 class Tiles(NamedTuple):
@@ -575,7 +575,7 @@ def _carry(
         elif checkpoints is None and kept is None:
             state = carry_state(state, pipeline, first, end, CARRIER, C)
         else:  # in runs, so that the loop over chunks needs no registers for the stores
-            pause, index_kept, goes_on = first + pause, work.copy, first >= 0
+            pause, index_kept, goes_on = first + pause, work.on_the_way, first >= 0
             while goes_on:
                 state = carry_state(state, pipeline, first, gl.minimum(pause, end), CARRIER, C)
                 goes_on = pause < end

@@ -51,9 +51,7 @@ class Work(NamedTuple):
     column: tl.tensor  # its first value channel. Past the last lie the rows of a map's M
     source: tl.tensor  # the state before it
     target: tl.tensor  # and after it
-    copy: (
-        tl.tensor
-    )  # where a first map leaves the caller's state, or a scan the first that it keeps
+    on_the_way: tl.tensor  # the first other that it stores: a copy of the caller's, or a kept one
     marks: tl.tensor
     pause: tl.tensor  # the chunks before that kept state
     spacing: tl.tensor  # and between it and each next one
@@ -110,7 +108,7 @@ def load_work(roster: Roster, index: tl.tensor, sequences: Sequences) -> Work:
         column=tl.load(at + 5) + roster.column,
         source=_own(tl.load(at + 6), roster),
         target=_own(tl.load(at + 7), roster),
-        copy=_own(tl.load(at + 8), roster),
+        on_the_way=_own(tl.load(at + 8), roster),
         marks=tl.load(at + 9),
         pause=tl.load(at + 10),
         spacing=tl.load(at + 11),
@@ -120,7 +118,7 @@ def load_work(roster: Roster, index: tl.tensor, sequences: Sequences) -> Work:
 @triton.jit
 def store_works(at, works: Work, mask: tl.tensor) -> None:
     fields = works.sequence, works.span.start, works.span.length, works.span.entry, works.head
-    fields += works.column, works.source, works.target, works.copy, works.marks
+    fields += works.column, works.source, works.target, works.on_the_way, works.marks
     fields += works.pause, works.spacing
     for field in tl.static_range(WORK_FIELDS):
         tl.store(at + field, fields[field], mask)

@@ -236,14 +236,14 @@ def _works(
     target = tl.where(part == jobs.parts - 1, OF_CALLER, NO_STATE)
     target = tl.where(is_map, cut + part * step + is_m * heads, target)
     target = tl.where(goes_on, tl.where(relays, relay, NO_STATE), target)
-    copy = tl.where(is_map & (source == OF_CALLER), cut + heads, NO_STATE)
+    other = tl.where(is_map & (source == OF_CALLER), cut + heads, NO_STATE)
 
     first, end = first + part * jobs.each, end + part * jobs.each
     pause = first * 0 + NEVER
     if C.keeps:
         position = place.block * line.block + place.chunk + first
         keeper = tl.maximum(tl.cdiv(position, line.stretch), 1)
-        pause, copy = keeper * line.stretch - position, tl.where(is_map, copy, keeper * C.gang)
+        pause, other = keeper * line.stretch - position, tl.where(is_map, other, keeper * C.gang)
     if C.backward:
         if place.kind != GRADIENTS:
             first, end = chunks - end, chunks - first
@@ -251,7 +251,7 @@ def _works(
     span = Span(place.sequence, jobs.span.start + 64 * first, length, jobs.span.entry + first)
     marks = (end == chunks) * CLOSES + waits * WAITS + relays * RELAYS
     column = is_m * 128
-    return Work(span.batch, span, head, column, source, target, copy, marks, pause, line.stretch)
+    return Work(span.batch, span, head, column, source, target, other, marks, pause, line.stretch)
 
 
 @triton.jit

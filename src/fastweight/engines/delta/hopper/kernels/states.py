@@ -39,7 +39,7 @@ class Share(NamedTuple):
 
 @jit
 def describe_leaving(leaving: Leaving, ROWS: gl.constexpr, C: gl.constexpr):
-    return describe_rows(leaving.data, small(leaving.rows) * C.value_heads * 128, ROWS, 128)
+    return describe_rows(leaving.data, small(leaving.rows) * C.value_heads * 128, ROWS)
 
 
 @jit
@@ -123,8 +123,8 @@ def first_state(state: gl.tensor, table, passed, share: Share, C: gl.constexpr) 
             is_missing = gl.atomic_add(_flag(table, work.source, share, C), 0, sem="acquire") == 0
         state = gl.load(_passed(passed, work.source, share), cache_modifier=".cg")
     if C.maps:  # in a pool, the last segment may replace it before the first has begun
-        if work.copy >= 0:
-            pass_state(passed, work.copy, state, share)
+        if work.on_the_way >= 0:
+            pass_state(passed, work.on_the_way, state, share)
     return state
 
 

@@ -17,6 +17,7 @@ from fastweight.engines.diagonal.kernels.channels import (
     count_works,
     find_work,
 )
+from fastweight.tiles.bands import BLOCK_LEVELS
 from fastweight.tiles.decay import exp
 from fastweight.tiles.hopper import wgmma
 from fastweight.tiles.hopper.descent import (
@@ -41,7 +42,6 @@ from fastweight.tiles.hopper.names import (
     warpgroup_mma_wait,
 )
 from fastweight.tiles.hopper.runs import (
-    BLOCK_LEVELS,
     LEVELS,
     crossings,
     doubled,

@@ -17,6 +17,7 @@ from fastweight.engines.kda.kernels.workspace import (
     QUERY_NORM,
     parameter_shares,
 )
+from fastweight.tiles.bands import BLOCK_LEVELS
 from fastweight.tiles.decay import exp, is_reset
 from fastweight.tiles.gates import Gates
 from fastweight.tiles.hopper import wgmma
@@ -43,7 +44,6 @@ from fastweight.tiles.hopper.names import (
     warpgroup_mma_wait,
 )
 from fastweight.tiles.hopper.runs import (
-    BLOCK_LEVELS,
     LEVELS,
     crossings,
     doubled,
