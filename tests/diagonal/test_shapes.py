@@ -12,11 +12,19 @@ from support.diagonal import (
     part_of,
     run,
 )
-from support.helpers import DEVICE, ON_GPU, assert_identical, assert_within_bounds
+from support.guards import Guarded, inside_plans
+from support.helpers import (
+    DEVICE,
+    ON_GPU,
+    assert_identical,
+    assert_within_bounds,
+    with_spare_tokens,
+)
 
 import fastweight
 from fastweight.testing.accuracy import evaluate, random_cotangents
 
+HOPPER = "fastweight.engines.diagonal.hopper.backend"
 CONFIG = "fastweight.engines.diagonal.config"  # by name, as it needs Triton
 
 
@@ -110,14 +118,34 @@ def test_segments(triton_backend, monkeypatch, model, spacing, options):
     ids=str,
 )
 def test_the_fused_forward_pass(hopper_backend, monkeypatch, model, fields, gates):
-    backend = "fastweight.engines.diagonal.hopper.backend"
-    monkeypatch.setattr(f"{backend}.fills_whole_waves", lambda *_: True)
+    monkeypatch.setattr(f"{HOPPER}.count_resident", lambda _: 4)
     arguments = make(model, [131, 131], packed=False, **fields)
     gate_of(arguments)[:, 70] *= 1000
     arguments["w" if model == "rwkv6" else "g"] = gate_of(arguments).to(gates)
     results = evaluate(operator_for(arguments), arguments, None)
     exact = exact_results(arguments)
     assert_within_bounds(results, {name: exact[name] for name in results}, arguments["v"].dtype)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("lengths", "fuses"),
+    [([70, 66, 0, 1], True), ([130, 5, 0, 1], False), ([20, 20, 60], False)],
+    ids=str,
+)
+def test_the_device_chooses_the_fused_pass_for_even_lengths(
+    hopper_backend, monkeypatch, lengths, fuses
+):
+    """Two sequences fit at once. The fused kernel writes two results, and no workspace."""
+    monkeypatch.setattr(f"{HOPPER}.count_resident", lambda _: 4)
+    arguments = make("rwkv6", lengths)
+    with inside_plans(Guarded()) as guarded:
+        results = evaluate(fastweight.chunk_rwkv6, with_spare_tokens(arguments, 3), None)
+    guarded.assert_margins_untouched()
+    assert sum(not block.isnan().all() for block in guarded.blocks) == (2 if fuses else 6)
+    assert results["o"][:, -3:].eq(0).all()
+    results["o"], exact = results["o"][:, :-3], exact_results(arguments)
+    assert_within_bounds(results, {name: exact[name] for name in results}, torch.bfloat16)
 
 
 @each_model

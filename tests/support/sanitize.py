@@ -20,7 +20,7 @@ from fastweight.testing.pool import PoolCase
 
 # Ragged; long enough to be split in time; and many enough for the wide scan.
 RAGGED, LONG, MANY = (0, 3, 0, 67), (2500,), (1,) * 70 + (65,)
-LAPS = (3, 0, 1) * 200 + (70, 0, 0)  # more sequences than have places
+LAPS = (3, 0, 1) * 400 + (70, 0, 0)  # more sequences than have places
 DRAFTS = [(1, 1), (1,) * 140, (0, 5, 3), (19, 2), (37, 1)]  # one for each variant
 LAYERS = [
     ("triton", {}, [RAGGED, LONG, MANY]),
@@ -37,7 +37,7 @@ LAYERS = [
     ("hopper", {"fused": True, "state_v_first": True}, [RAGGED, LONG, MANY]),
     ("serving", {"dims": (100, 100)}, DRAFTS),
     ("serving", {"dims": (128, 128), "fused": True, "state_v_first": True}, DRAFTS),
-    ("rwkv6", {}, [RAGGED, LONG, (0, 2), (67,) * 132]),
+    ("rwkv6", {}, [RAGGED, LONG, (0, 2), (67,) * 132, (67, 0, 30) * 132]),
     ("rwkv6", {"dims": (100, 48), "dtype": "fp32"}, [RAGGED, (0, 2)]),
     ("gla", {"dims": (200, 136), "dtype": "fp16", "state_v_first": True}, [RAGGED, (0, 2)]),
     ("gsa", {"dims": (100, 136), "slots": 48}, [RAGGED, LONG, (0, 2)]),

@@ -223,7 +223,14 @@ _ALL = [
             *(_RWKV6.but(recurrent=True), _LONG_RWKV6),
         ],
         others=[
-            *(_LONG, _DENSE, _DENSE | {"hard": True}, {"dtype": "fp16"}, {"dtype": "fp32"}),
+            *(
+                _LONG,
+                _DENSE,
+                _DENSE | {"hard": True},
+                _DENSE | {"packed": True},
+                {"dtype": "fp16"},
+                {"dtype": "fp32"},
+            ),
             {"key_dim": 48, "hard": True},
             _LAPS,
         ],

@@ -1,8 +1,8 @@
 """Grids that do not grow with the number of sequences, so that empty ones cost next to nothing.
 
-A packed batch's grid has a *place* for each chunk's worth of tokens, and for some of the sequences.
-A program goes on in *laps*, a grid apart, to the last sequence that has tokens. Most take one lap.
-Their loops have `disable_licm`, as what is hoisted from them spills.
+A grid has a *place* for each entry, or in a scan for each sequence. A batch with far more sequences
+than chunks' worth of tokens gets fewer. Programs then go on in *laps*, a grid apart, up to the last
+sequence that has tokens. Those loops have `disable_licm`, as what is hoisted from them spills.
 """
 
 from typing import Any
@@ -10,20 +10,51 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from fastweight.runtime.chunks import count_entries
+from fastweight.runtime.compile import Variant
+from fastweight.runtime.plan import Plan
 from fastweight.tiles.integers import reveal
-from fastweight.tiles.sequences import Sequences, Span, chunk_span, load_offset, owner_of
+from fastweight.tiles.sequences import (
+    Sequences,
+    Span,
+    chunk_span,
+    load_offset,
+    owner_of,
+    sequences_of,
+)
 
 _FEWEST_PROGRAMS = 1024  # enough to fill a GPU
-_MOST_TOKENS = 256  # of the batch, for each sequence that has a place
+_MOST_SEQUENCES = 1.25  # for each chunk's worth of tokens. Up to that, idle programs cost less
+_SHARED_TOKENS = 256  # of the batch, for each sequence's place that is left
 
 
-def count_places(p: Any, programs: int) -> int:
-    """How many of a problem's sequences have places, each of so many programs."""
-    if p.cu_seqlens is None:
-        return int(p.sequences)
-    return int(
-        min(p.sequences, max(p[0].shape[1] // _MOST_TOKENS, -(-_FEWEST_PROGRAMS // programs)))
-    )
+class Places:
+    """Those of a problem whose kernels have at least so many programs at each."""
+
+    def __init__(self, p: Any, chunk: int, programs: int) -> None:
+        self._is_packed, tokens = p.cu_seqlens is not None, p[0].shape[1]
+        fewest = -(-_FEWEST_PROGRAMS // max(programs, 1))
+        self.has_laps = self._is_packed and p.sequences > fewest + _MOST_SEQUENCES * tokens / chunk
+        self.entries = count_entries(p.sequences, tokens, self._is_packed, chunk)
+        self.of_sequences = max(tokens // _SHARED_TOKENS, fewest) if self.has_laps else p.sequences
+        self.of_chunks = self.entries - p.sequences + self.of_sequences
+        places = self.of_sequences if self._is_packed else None
+        self.sequences = sequences_of(p, self.entries, places)
+
+    def launch(
+        self, plan: Plan, kernel: Any, variant: Variant, programs: int, *shared: Any, **own: Any
+    ) -> None:
+        """With so many programs at each chunk's place.
+
+        The loop over laps makes such kernels up to 28% slower, so they are also compiled without.
+        """
+        grid, plain = (self.of_chunks * programs, 1), self.sequences._replace(places=None)
+        plan.launch(
+            kernel, variant, grid, *shared, {"sequences": plain}, **own, when=not self.has_laps
+        )
+        if self._is_packed:
+            lapping = {"sequences": self.sequences}
+            plan.launch(kernel, variant, grid, *shared, lapping, **own, when=self.has_laps)
 
 
 @triton.jit
@@ -47,7 +78,7 @@ def count_laps(
     sequences: Sequences, place: tl.tensor, CHUNK: tl.constexpr, ALL: tl.constexpr = False
 ) -> tl.tensor:
     """Of a program that takes chunks."""
-    if sequences.offsets is None:
+    if sequences.places is None:
         laps = 1
     else:
         entries = _with_chunks(sequences, count_visited(sequences, ALL), CHUNK)
@@ -59,7 +90,9 @@ def count_laps(
 def lap_entry(
     sequences: Sequences, place: tl.tensor, lap: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    return place + lap * _with_chunks(sequences, reveal(sequences.places), CHUNK)
+    if sequences.places is not None:
+        place += lap * _with_chunks(sequences, reveal(sequences.places), CHUNK)
+    return place
 
 
 @triton.jit

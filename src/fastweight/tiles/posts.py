@@ -84,7 +84,7 @@ def count_scan_laps(
     sequences: Sequences, posts: Posts, place: tl.tensor, ALL: tl.constexpr
 ) -> tl.tensor:
     """As in `laps`. A post's programs take one."""
-    if sequences.offsets is None:
+    if sequences.places is None:
         laps = 1
     else:
         sequence = place - reveal(posts.number).to(tl.int32)
@@ -114,8 +114,9 @@ def find_segment(
 ) -> tuple[Segment, tl.tensor]:
     """That of a post, or after those of a sequence, and whether it is theirs to take."""
     number, interval = reveal(posts.number).to(tl.int32), reveal(posts.interval)
-    sequence = place - number + lap * reveal(sequences.places).to(tl.int32)
-    token = reveal(sequences.tokens).to(tl.int32)
+    sequence, token = place - number, reveal(sequences.tokens).to(tl.int32)
+    if sequences.places is not None:
+        sequence += lap * reveal(sequences.places).to(tl.int32)
     if place < number:
         post = (place + 1) * interval - 1
         if sequences.offsets is None:

@@ -22,7 +22,7 @@ class Sequences(NamedTuple):
     number: int
     tokens: int
     entries: int
-    places: int  # how many sequences have them, as in `laps`
+    places: int | None  # those of the sequences, if programs may take `laps`
 
 
 class Span(NamedTuple):
@@ -34,10 +34,11 @@ class Span(NamedTuple):
     entry: tl.tensor
 
 
-def sequences_of(p: Any, entries: int = 0, places: int = 0) -> Sequences:
+def sequences_of(p: Any, entries: int = 0, places: int | None = None) -> Sequences:
     """Those of a problem."""
     offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    return Sequences(offsets, *map(hide, (p.sequences, p[0].shape[1], entries, places)))
+    numbers = hide(p.sequences), hide(p[0].shape[1]), hide(entries)
+    return Sequences(offsets, *numbers, None if places is None else hide(places))
 
 
 @triton.jit

@@ -10,12 +10,10 @@ from fastweight.engines.conv.config import CHANNELS, CHUNK, MAX_HEAD_DIM, WIDTHS
 from fastweight.engines.conv.kernels.walk import convolve, convolve_backward
 from fastweight.engines.conv.problem import Gradients, Problem
 from fastweight.runtime.backends import Declined, in_pytorch
-from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.device import target_of
 from fastweight.runtime.plan import Plan
-from fastweight.tiles.laps import count_places
+from fastweight.tiles.laps import Places
 from fastweight.tiles.scalars import scalars
-from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.strided import strided
 
 
@@ -36,16 +34,14 @@ class _Call:
             expected = f"at most {MAX_HEAD_DIM}, got {p.head_dim}"
             raise Declined(f"key_dim: on the {{}} back end, expected {expected}")
         self._plan, self._p, self._on_nvidia = plan, p, target_of(p.x.device).vendor == "cuda"
-        entries = count_entries(p.sequences, p.x.shape[1], p.cu_seqlens is not None, CHUNK)
-        places = count_places(p, -(-p.x.shape[2] // CHANNELS) or 1)
-        self.places = entries - p.sequences + places
+        self.places = Places(p, CHUNK, -(-p.x.shape[2] // CHANNELS))
         self._shared = {
             "x": _tokens(p.x),
             "weight": scalars(p.weight[None]),
             "bias": None if p.bias is None else scalars(p.bias[None, :, None]),
             "initial": _columns(p.initial_state),
             "ages": None if p.ages is None else scalars(p.ages[:, :, None]),
-            "sequences": sequences_of(p, entries, places),
+            "sequences": self.places.sequences,
         }
 
     def launch(self, kernel: Any, first: int, count: int, **arguments: Any) -> None:
@@ -55,7 +51,7 @@ class _Call:
         is_lean = p.initial_state is None and p.x.dtype != torch.float32 and self._on_nvidia
         if kernel is convolve_backward and is_lean:  # four programs then fit, and nothing spills
             variant = variant._replace(registers=128)
-        grid = self.places * variant.config.blocks, 1
+        grid = self.places.of_chunks * variant.config.blocks, 1
         self._plan.launch(kernel, variant, grid, self._shared, **arguments)
 
 
@@ -81,7 +77,7 @@ def backward(
     d = Gradients._make(None if x is None else x.new_empty(x.shape) for x in p[:4])
     if p.x.shape[1] == 0:
         return in_pytorch(torch_backend.backward, p, d_out, d_final, like=d)
-    shares = p.x.new_empty((call.places, width + 1, channels), dtype=torch.float32)
+    shares = p.x.new_empty((call.places.of_chunks, width + 1, channels), dtype=torch.float32)
     results = {"dx": _tokens(d.x), "d_initial": _columns(d.initial_state), "shares": shares}
     first = 0
     for run in d_out if isinstance(d_out, tuple) else [d_out]:

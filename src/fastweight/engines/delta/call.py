@@ -9,13 +9,11 @@ from fastweight.engines.delta.config import Layer
 from fastweight.engines.delta.prefill import Prefill
 from fastweight.engines.delta.problem import Gradients, Problem
 from fastweight.runtime.buffer import ALIGNMENT, computed
-from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.gates import gates_of
 from fastweight.tiles.integers import hide
-from fastweight.tiles.laps import count_places
+from fastweight.tiles.laps import Places
 from fastweight.tiles.scalars import scalars
-from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.slots import Slots
 from fastweight.tiles.strided import STATE_ROWS, Strided, fits_tma, strided
 
@@ -56,11 +54,8 @@ class Call:
         )
 
     def cut_into_chunks(self, chunk: int) -> None:
-        self.chunk = chunk
-        self.entries = count_entries(self.number, self.tokens, self.packed, chunk)
-        self.places = count_places(self.p, self.layer.value_heads)
-        self.chunk_places = self.entries - self.number + self.places
-        self.sequences = sequences_of(self.p, self.entries, self.places)
+        self.chunk, self.places = chunk, Places(self.p, chunk, self.layer.value_heads)
+        self.entries, self.sequences = self.places.entries, self.places.sequences
 
     def into_pool(self, r: Prefill, is_gathered: bool = False) -> dict[str, Any]:
         """A forward scan's results, for a problem whose initial states are the pool."""

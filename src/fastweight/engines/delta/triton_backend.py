@@ -75,16 +75,16 @@ class ScanCall(Call):
         workspace = self.new_workspace()
         if c.stores_unit_rows:
             self.q, self.k = new_like(q.data), new_like(k.data)
-        self.plan.launch(
+        self.places.launch(
+            self.plan,
             prepare_chunks,
             Variant(c, c.prepare_warps, c.prepare_registers),
-            (self.chunk_places * c.value_heads // c.prepare_heads, 1),
+            c.value_heads // c.prepare_heads,
             q=q,
             k=k,
             unit_q=self.q if c.stores_unit_rows else None,
             unit_k=self.k if c.stores_unit_rows else None,
             gates=self.gates,
-            sequences=self.sequences,
             workspace=workspace,
             factors=workspace if factors is None else factors.view(dtype),
             keep_factors=int(factors is not None),
@@ -105,7 +105,7 @@ class ScanCall(Call):
         own |= {"posts": posts, "maps": maps, "initial": self.initial}
         for index, c in enumerate(self.configs):
             variant, chosen = Variant(c, c.scan_warps), index == self.schedule.variant
-            grid = (number + self.places) * scans * c.state_rows // c.value_block, 1
+            grid = (number + self.places.of_sequences) * scans * c.state_rows // c.value_block, 1
             self.plan.launch(kernel, variant, grid, shared, own, when=chosen)
 
     def scan(self, **results: Any) -> None:
@@ -169,16 +169,16 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
         call.prepare(factors), d_final_state
     )
     dq, dk = new_like(p.q), new_like(p.k)
-    plan.launch(
+    call.places.launch(
+        plan,
         chunk_gradients,
         Variant(c, c.gradient_warps),
-        (call.chunk_places * c.key_heads, 1),
+        c.key_heads,
         q=call.q,
         k=call.k,
         d_out=call.d_out,
         errors=errors,
         dv=dv,
-        sequences=call.sequences,
         factors=factors,
         states=states,
         d_states=d_states,
@@ -189,7 +189,6 @@ def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None
     )
     results = {"dq": dq, "dk": dk, "dv": dv} | call.new_gate_gradients()
     variant = gate_variant(call.layer, call.chunk)
-    grid = call.chunk_places * call.layer.value_heads // variant.config.heads, 1
-    given = {"gates": call.gates, "sequences": call.sequences, "sums": sums}
-    plan.launch(gate_gradients, variant, grid, given, results)
+    programs, given = c.value_heads // variant.config.heads, {"gates": call.gates, "sums": sums}
+    call.places.launch(plan, gate_gradients, variant, programs, given, results)
     return call.gradients(results, d_initial)

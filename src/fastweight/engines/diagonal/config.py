@@ -16,6 +16,7 @@ from fastweight.tiles.posts import Batch, Spacing, space_posts
 
 # A segment's map costs about half of its scan, so two segments gain little.
 _FEWEST_SEGMENTS, _MOST_SEGMENTS, _FEWEST_CHUNKS = 3, 32, 8
+_SHORTEST_CUT = 4  # segments, in a ragged batch. A long scan speeds up as the others end
 
 
 @dataclass(frozen=True)
@@ -123,4 +124,4 @@ def space_scan(
     most = int(1 / (max(batch.rows, 1) * share)) if may_cut and share else 1
     segments = min(most, batch.longest // _FEWEST_CHUNKS, _MOST_SEGMENTS)
     size = -(-batch.longest // segments) if segments >= _FEWEST_SEGMENTS else 0
-    return space_posts(batch, share, size, size and (_FEWEST_SEGMENTS - 1) * size + 1)
+    return space_posts(batch, share, size, _SHORTEST_CUT * size)

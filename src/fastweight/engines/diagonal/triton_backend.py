@@ -18,13 +18,12 @@ from fastweight.engines.diagonal.slots import SlotGradients, SlotProblem
 from fastweight.runtime.backends import Declined, require_width
 from fastweight.runtime.buffer import computed
 from fastweight.runtime.chunks import averages_at_most, count_chunk_states
-from fastweight.runtime.compile import Grid, Variant
+from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import multiprocessors_of, target_of
 from fastweight.runtime.differentiation import Results
 from fastweight.runtime.plan import Plan
-from fastweight.tiles.laps import count_places
+from fastweight.tiles.laps import Places
 from fastweight.tiles.posts import Batch, new_posts, posts_at_cuts
-from fastweight.tiles.sequences import sequences_of
 from fastweight.tiles.strided import STATE_ROWS, Strided, strided
 from fastweight.tiles.workspaces import ChunkStates, chunk_states
 
@@ -43,15 +42,14 @@ class Call:
     """The Hopper back end replaces `fuse`, `launch_prepare` and `launch_gradients`."""
 
     def __init__(self, plan: Plan, p: Problem, slotted: bool = False) -> None:
-        self.launch, self.p, self._heads = plan.launch, p, p.q.shape[2]
+        self.plan, self.p, self._heads = plan, p, p.q.shape[2]
         self.q, self.v = strided(p.q), strided(p.v)
         self._bonus = None if p.bonus is None else p.bonus.contiguous()
         self._batch = Batch(p.sequences, p.v.shape[0], p.v.shape[1], p.chunk)
-        self._places = count_places(p, self._heads)
-        self._chunk_places = p.entries - p.sequences + self._places
-        self._sequences = sequences_of(p, p.entries, self._places)
+        self.places = Places(p, p.chunk, self._heads)
+        self.is_fused: Tensor | None = None  # on the device: whether `fuse` took the batch
         # What every kernel but the scans takes.
-        self.shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self._sequences}
+        self.shared = {"k": strided(p.k), "g": strided(p.g), "sequences": self.places.sequences}
         self.shared["scale"] = p.query_scale
         self.layer = layer = config.Layer(
             query_heads=self._heads,
@@ -71,9 +69,10 @@ class Call:
     def _value_blocks(self, variant: Variant) -> int:
         return -(-self.p.v.shape[3] // variant.config.value_block)
 
-    def _chunkwise_grid(self) -> Grid:
+    def _slices(self) -> int:
+        """The programs of a chunk, in kernels that take some of its key channels."""
         c = self._variants.mild_gradients.config
-        return self._chunk_places * self._heads * -(-c.key_dim // c.key_slice), 1
+        return int(self._heads * -(-c.key_dim // c.key_slice))
 
     def new_chunk_states(self, heads: int, has_ends: bool) -> ChunkStates:
         p, is_by_entry = self.p, has_ends or self.p.cu_seqlens is None
@@ -98,11 +97,11 @@ class Call:
             carries=self.p.v.new_empty((heads, self.p.entries or 1, width), dtype=torch.float32),
         )
         own = {"q": readers, "bonus": self._bonus, "prepared": prepared}
-        self.launch_prepare((self._chunk_places * heads, 1), self.shared | own)
+        self.launch_prepare(heads, self.shared | own)
         return prepared
 
-    def launch_prepare(self, grid: Grid, arguments: dict[str, Any]) -> None:
-        self.launch(prepare_decays, self._variants.prepare, grid, arguments)
+    def launch_prepare(self, programs: int, arguments: dict[str, Any]) -> None:
+        self.places.launch(self.plan, prepare_decays, self._variants.prepare, programs, arguments)
 
     def scan(
         self,
@@ -125,45 +124,51 @@ class Call:
         shape = cuts, programs, c.value_block + 1, c.key_block
         shared: dict[str, Any] = {
             "v": cotangent or self.v,
-            "sequences": self._sequences,
+            "sequences": self.places.sequences,
             "prepared": prepared if cotangent else prepared._replace(residuals=None),
             "maps": p.v.new_empty(shape, dtype=torch.float32),
         }
-        self.launch(scan_maps, variant, (cuts * programs, 1), shared, posts=posts)
+        self.plan.launch(scan_maps, variant, (cuts * programs, 1), shared, posts=posts)
         posts, number = new_posts(self._batch, spacing)
         results = _ends(initial, final) | {"out": strided(out), "states": states}
-        grid = (number + self._places) * programs, 1
-        self.launch(scan_decays, variant, grid, shared, results, posts=posts)
+        grid = (number + self.places.of_sequences) * programs, 1
+        self.plan.launch(
+            scan_decays, variant, grid, shared, results, posts=posts, is_fused=self.is_fused
+        )
 
     def whole_pass(self, out: Tensor | None, final: Tensor | None) -> dict[str, Any]:
         own = {"q": self.q, "v": self.v, "bonus": self._bonus, "out": strided(out)}
         return self.shared | own | _ends(self.p.initial_state, final)
 
     def fuse(self, out: Tensor, final: Tensor | None, allowed: bool) -> bool:
-        """Whether one kernel has taken the whole forward pass."""
+        """Whether one kernel is sure to have taken the whole forward pass."""
         return False
 
     def read_transposed(self, carries: Tensor, states: ChunkStates, out: Tensor) -> Tensor:
         """The softmax's result, which may be `out`."""
         variant, c = self._variants.transposed, self._variants.transposed.config
         own = {"q": self.q, "v": self.v, "carries": carries, "states": states, "out": strided(out)}
-        self.launch(read_transposed, variant, self._chunkwise_grid(), self.shared, own)
+        self.places.launch(self.plan, read_transposed, variant, self._slices(), self.shared, own)
         return out if c.key_dim <= c.key_slice else computed(Tensor.softmax, out, -1)
 
     def gradients(self, **own: Any) -> Tensor | None:
         """Launch `decay_gradients` with these arguments too. Returns the gradient of the bonus."""
         own |= self.shared | {"v": self.v, "bonus": self._bonus}
         if self._bonus is not None:
-            shape = self._chunk_places, self._heads, self._variants.mild_gradients.config.key_block
+            shape = (
+                self.places.of_chunks,
+                self._heads,
+                self._variants.mild_gradients.config.key_block,
+            )
             own["bonus_shares"] = self._bonus.new_full(shape, 0, dtype=torch.float32)
-        self.launch_gradients(self._chunkwise_grid(), own)
+        self.launch_gradients(self._slices(), own)
         if self._bonus is None:
             return None
         return computed(_sum_shares, self._bonus, own["bonus_shares"])
 
-    def launch_gradients(self, grid: Grid, arguments: dict[str, Any]) -> None:
+    def launch_gradients(self, programs: int, arguments: dict[str, Any]) -> None:
         for variant in self._variants.mild_gradients, self._variants.hard_gradients:
-            self.launch(decay_gradients, variant, grid, arguments)
+            self.places.launch(self.plan, decay_gradients, variant, programs, arguments)
 
     def new_logits(self) -> Tensor:
         """Room for a transposed walk's result, in a part for each block of value channels."""
@@ -174,7 +179,7 @@ class Call:
     def walk(self, out: Tensor | None, final: Tensor | None, logits: Tensor | None = None) -> None:
         variant = config.with_parts(self._variants.walk, 1 if logits is None else logits.shape[3])
         grid = self.p.sequences * self._heads * self._value_blocks(variant), 1
-        self.launch(walk_decays, variant, grid, self.whole_pass(out, final), logits=logits)
+        self.plan.launch(walk_decays, variant, grid, self.whole_pass(out, final), logits=logits)
 
 
 def _walks(p: Problem) -> bool:

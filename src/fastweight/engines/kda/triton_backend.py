@@ -38,7 +38,7 @@ class ChannelCall(ScanCall):
         self.variant = choose_variant(self.config, target_of(p.v.device))
         # Of pairs and gradients between kernels. fp16 lacks the range.
         self.wide = torch.bfloat16 if p.v.dtype == torch.bfloat16 else torch.float32
-        self.given = {"q": self.q, "k": self.k, "sequences": self.sequences}
+        self.given = {"q": self.q, "k": self.k}
         self.gate = {"g": strided(self.p.g), "gates": self.gates}
         self.vectors = self.new_rows(FEEDS_STATE.value + self.variant.config.slices, torch.float32)
         self.pairs = self.new_rows(self.chunk, self.wide)
@@ -54,7 +54,7 @@ class ChannelCall(ScanCall):
 
     def launch(self, kernel: Any, programs: int, *shared: Any, **own: Any) -> None:
         """With so many programs for each place."""
-        self.plan.launch(kernel, self.variant, (self.chunk_places * programs, 1), *shared, **own)
+        self.places.launch(self.plan, kernel, self.variant, programs, *shared, **own)
 
     def launch_prepare(self, *arguments: dict[str, Any]) -> None:
         bands = self.variant.config.bands
@@ -68,11 +68,8 @@ class ChannelCall(ScanCall):
         handed["overlaps"] = self.new_entries()
         programs = c.value_heads * c.state_slices
         self.launch(state_gradients, programs, common, of_heads, of_states, handed)
-        variant, grid = (
-            self.variant._replace(warps=1),
-            (self.chunk_places * c.value_heads * c.slices, 1),
-        )
-        self.plan.launch(channel_gradients, variant, grid, *arguments, handed)
+        variant, programs = self.variant._replace(warps=1), c.value_heads * c.slices
+        self.places.launch(self.plan, channel_gradients, variant, programs, *arguments, handed)
 
     def prepare(self, factors: Tensor | None = None) -> dict[str, Any]:
         """It replaces q and k by their decayed rows."""
@@ -103,7 +100,7 @@ class ChannelCall(ScanCall):
     def backward(self, d_final_state: Tensor | None) -> Gradients:
         p, c = self.p, self.variant.config
         found = self.scan_both_ways(self.prepare(), d_final_state)
-        common = {"sequences": self.sequences, "vectors": self.vectors}
+        common = {"vectors": self.vectors}
         of_values = {"d_out": self.d_out, "errors": found.errors, "dv": found.dv}
         of_pairs = {"d_pairs": self.new_rows(self.chunk, self.wide)}
         self.launch(pair_gradients, c.value_heads, common, of_values, of_pairs, pairs=self.pairs)
@@ -111,7 +108,7 @@ class ChannelCall(ScanCall):
         of_states = of_values | {"states": found.states, "d_states": found.d_states}
         of_heads = {name: self.new_channels(self.wide) for name in ("query_shares", "key_shares")}
         dq, dk, dg, d_beta = *map(new_like, (p.q, p.k, p.g)), p.beta.new_empty(p.beta.shape)
-        shape = self.chunk_places, c.value_heads, 2, c.key_dim
+        shape = self.places.of_chunks, c.value_heads, 2, c.key_dim
         shares = None if p.A_log is None else self.vectors.new_full(shape, 0)
         of_gates = self.gate | {"dg": dg, "d_parameters": shares}
         self.launch_gradients(of_states, common, of_heads, of_pairs, self.given, of_gates)

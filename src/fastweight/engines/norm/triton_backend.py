@@ -29,7 +29,7 @@ class _Call:
         self.tiles = -(-rows // self.variant.config.rows)
         offsets = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
         number = 0 if offsets is None else offsets.shape[0] - 1
-        sequences = Sequences(offsets, hide(number), hide(tokens), hide(0), hide(0))
+        sequences = Sequences(offsets, hide(number), hide(tokens), hide(0), None)
         self.shared = {
             "x": self.rows(p.x),
             "gate": self.rows(p.gate),

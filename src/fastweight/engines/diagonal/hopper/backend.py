@@ -9,14 +9,16 @@ from torch import Tensor
 
 from fastweight.engines.diagonal import triton_backend
 from fastweight.engines.diagonal.config import Layer
+from fastweight.engines.diagonal.hopper.kernels.choice import MOST_DELAY, Room, choose_fused
 from fastweight.engines.diagonal.hopper.kernels.fused import fused_decays
 from fastweight.engines.diagonal.hopper.kernels.gradients import decay_run_gradients
 from fastweight.engines.diagonal.hopper.kernels.prepare import prepare_decay_runs
 from fastweight.engines.diagonal.problem import Problem
 from fastweight.runtime.backends import Declined
-from fastweight.runtime.compile import Grid, Variant
+from fastweight.runtime.compile import Variant
 from fastweight.runtime.device import multiprocessors_of
 from fastweight.runtime.plan import Plan
+from fastweight.tiles.integers import hide
 from fastweight.tiles.strided import fits_tma
 
 
@@ -52,9 +54,9 @@ def fits_hopper(p: Problem) -> bool:
     return has_sizes and has_dtypes and not p.reverse
 
 
-def fills_whole_waves(programs: int, multiprocessors: int) -> bool:
-    """Whether the fused kernel, two to a multiprocessor, leaves at most a fifth of the GPU idle."""
-    return 4 * (-programs % (2 * multiprocessors)) <= programs
+def count_resident(device: torch.device) -> int:
+    """CTAs of the fused kernel."""
+    return 2 * multiprocessors_of(device)
 
 
 class _Call(triton_backend.Call):
@@ -66,27 +68,34 @@ class _Call(triton_backend.Call):
         self._own = choose_variants(self.layer)
 
     def fuse(self, out: Tensor, final: Tensor | None, allowed: bool) -> bool:
-        """A packed batch's longest sequence would hold that kernel up."""
-        p, programs = self.p, self.p.sequences * self.layer.query_heads
-        if p.cu_seqlens is not None or (self.layer.key_dim, self.layer.value_dim) != (64, 64):
+        """For a packed batch it launches both ways, and the device chooses."""
+        if (self.layer.key_dim, self.layer.value_dim) != (64, 64):
             return False
-        fuses = allowed and fills_whole_waves(programs, multiprocessors_of(p.v.device))
-        arguments = self.whole_pass(out, final)
-        self.launch(fused_decays, self._own.fused, (programs, 1), arguments, when=fuses)
-        return fuses
+        programs, ctas = self.p.sequences * self.layer.query_heads, count_resident(out.device)
+        if self.p.cu_seqlens is None:
+            fuses = allowed and 4 * (-programs % ctas) <= programs  # it idles a fifth at most
+        else:
+            fuses = allowed and MOST_DELAY.value * programs >= ctas and not self.places.has_laps
+            self.is_fused = out.new_empty((1,), dtype=torch.bool)
+            given = {"sequences": self.places.sequences, "room": Room(hide(ctas * fuses))}
+            self.plan.launch(choose_fused, self._own.fused, (1, 1), given, is_fused=self.is_fused)
+        arguments = self.whole_pass(out, final) | {"is_fused": self.is_fused}
+        self.plan.launch(fused_decays, self._own.fused, (programs, 1), arguments, when=fuses)
+        return fuses and self.is_fused is None
 
-    def launch_prepare(self, grid: Grid, arguments: dict[str, Any]) -> None:
+    def launch_prepare(self, programs: int, arguments: dict[str, Any]) -> None:
         if arguments["q"] is None:  # then there are no pairs
-            return super().launch_prepare(grid, arguments)
+            return super().launch_prepare(programs, arguments)
         if not fits_tma(arguments["q"]):
             raise Declined
-        self.launch(prepare_decay_runs, self._own.prepare, grid, arguments)
+        arguments |= {"is_fused": self.is_fused}
+        self.places.launch(self.plan, prepare_decay_runs, self._own.prepare, programs, arguments)
 
-    def launch_gradients(self, grid: Grid, arguments: dict[str, Any]) -> None:
+    def launch_gradients(self, programs: int, arguments: dict[str, Any]) -> None:
         if not fits_tma(arguments["d_out"]):
             raise Declined
         del arguments["carries"]
-        self.launch(decay_run_gradients, self._own.gradients, grid, arguments)
+        self.places.launch(self.plan, decay_run_gradients, self._own.gradients, programs, arguments)
 
 
 forward = functools.partial(triton_backend.forward, kind=_Call)

@@ -155,6 +155,7 @@ def scan_decays(
     final: Strided | None,
     out: Strided | None,
     states: ChunkStates | None,
+    is_fused,
     C: tl.constexpr,
 ) -> None:
     """The outputs, the final state and the state that enters each chunk, as they are asked for.
@@ -166,6 +167,9 @@ def scan_decays(
     COPIES: tl.constexpr = final is not None  # an empty sequence's state
     block = _find_block(C)
     clear_spare_tokens(out, sequences, C.query_heads, C.value_dim)
+    if is_fused is not None:
+        if tl.load(is_fused):
+            return
     for lap in tl.range(count_scan_laps(sequences, posts, block.place, COPIES), disable_licm=True):
         segment, is_own = find_segment(sequences, posts, block.place, lap, C.chunk)
         if is_own & ((segment.span.length > 0) | COPIES):

@@ -53,10 +53,14 @@ def fused_decays(
     initial: Strided | None,
     final: Strided | None,
     out: Strided,
+    is_fused,
     scale: float,
     C: gl.constexpr,
 ) -> None:
     """One CTA per sequence and head."""
+    if is_fused is not None:
+        if not gl.load(is_fused):
+            return
     dtype: gl.constexpr = v.data.dtype.element_ty
     sequence, head = gl.program_id(0) // C.query_heads, gl.program_id(0) % C.query_heads
     span = sequence_span(sequences, sequence, 64)

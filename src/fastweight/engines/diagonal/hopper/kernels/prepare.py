@@ -37,11 +37,15 @@ def prepare_decay_runs(
     bonus,
     sequences: Sequences,
     prepared: Prepared,
+    is_fused,
     scale: float,
     C: gl.constexpr,
 ) -> None:
     """One CTA per place and query head, with the results of `prepare_decays`."""
     SLICES: gl.constexpr = C.key_dim // 64
+    if is_fused is not None:
+        if gl.load(is_fused):
+            return
     place, head = gl.program_id(0) // C.query_heads, gl.program_id(0) % C.query_heads
     for lap in tl.range(count_laps(sequences, place, 64), disable_licm=True):
         span = lap_chunk(sequences, place, lap, 64)
