@@ -48,13 +48,10 @@ class Places:
 
         The loop over laps makes such kernels up to 28% slower, so they are also compiled without.
         """
-        grid, plain = (self.of_chunks * programs, 1), self.sequences._replace(places=None)
-        plan.launch(
-            kernel, variant, grid, *shared, {"sequences": plain}, **own, when=not self.has_laps
-        )
-        if self._is_packed:
-            lapping = {"sequences": self.sequences}
-            plan.launch(kernel, variant, grid, *shared, lapping, **own, when=self.has_laps)
+        grid = self.of_chunks * programs, 1
+        for laps in (False, True) if self._is_packed else (False,):
+            batch = {"sequences": self.sequences if laps else self.sequences._replace(places=None)}
+            plan.launch(kernel, variant, grid, *shared, batch, **own, when=laps == self.has_laps)
 
 
 @triton.jit

@@ -161,10 +161,8 @@ def states_at(plan: Plan, p: Problem, positions: Tensor, owners: Tensor, dtype: 
 def backward(plan: Plan, p: Problem, d_out: Tensor, d_final_state: Tensor | None) -> Gradients:
     """All gradients."""
     call = ScanCall(plan, p, d_out)
-    c, (factors, sums) = (
-        call.config,
-        (call.new_rows(x.value, torch.float32) for x in (FACTORS, SUMS)),
-    )
+    c = call.config
+    factors, sums = (call.new_rows(count.value, torch.float32) for count in (FACTORS, SUMS))
     errors, dv, d_initial, states, d_states = call.scan_both_ways(
         call.prepare(factors), d_final_state
     )

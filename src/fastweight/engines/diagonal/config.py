@@ -46,6 +46,7 @@ class Config(Layer):
     key_slice: int  # and where it covers some
     value_block: int
     stages: int = 1
+    tma: bool = False  # a scan reads the prepared rows by TMA, as their addresses would spill
     cotangent: bool = False  # the scan carries the state's gradient
     halves: bool = False  # the gradients are those of the chunks that decay hard
     parts: int = 1  # of the logits, in a walk of slot attention
@@ -92,8 +93,9 @@ def choose_variants(layer: Layer, dtype: torch.dtype, slotted: bool, target: Tar
         value_block=64 if half else 16,
     )
     hopper = half and target.arch == 90
-    scan, warps = _pipelined(c, target, size, 1), 8 if hopper and key_block == 256 else 4
-    cotangent_scan = replace(_pipelined(c, target, size, 1 + bf16), cotangent=True)
+    scans = replace(c, tma=hopper and key_block == 256)
+    scan, warps = _pipelined(scans, target, size, 1), 8 if scans.tma else 4
+    cotangent_scan = replace(_pipelined(scans, target, size, 1 + bf16), cotangent=True)
     wide_scan = replace(scan, value_block=128) if warps == 8 and layer.value_dim > 64 else scan
     slice_stages = pipeline_stages(target, 2 * c.value_block * size * (chunk + c.key_slice), 0)
     gradients = replace(c, stages=min(slice_stages, 2))

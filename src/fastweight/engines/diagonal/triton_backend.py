@@ -28,6 +28,7 @@ from fastweight.tiles.strided import STATE_ROWS, Strided, strided
 from fastweight.tiles.workspaces import ChunkStates, chunk_states
 
 _MOST_WALKED = 8  # tokens in an average sequence
+_MOST_DESCRIBED = 2**23  # programs with 256 bytes of descriptors, which Triton addresses in 32 bits
 
 
 def _sum_shares(bonus: Tensor, shares: Tensor) -> Tensor:
@@ -116,10 +117,8 @@ class Call:
         """With a `cotangent`, of the state's gradient."""
         p, variant = self.p, self._variants.cotangent_scan if cotangent else self._variants.scan
         c, programs = variant.config, self._heads * self._value_blocks(variant)
-        multiprocessors = multiprocessors_of(p.v.device)
-        spacing = config.space_scan(
-            c, self._batch, programs, not p.batch_invariant, multiprocessors
-        )
+        may_cut, multiprocessors = not p.batch_invariant, multiprocessors_of(p.v.device)
+        spacing = config.space_scan(c, self._batch, programs, may_cut, multiprocessors)
         posts, cuts = posts_at_cuts(self._batch, spacing)
         shape = cuts, programs, c.value_block + 1, c.key_block
         shared: dict[str, Any] = {
@@ -132,9 +131,11 @@ class Call:
         posts, number = new_posts(self._batch, spacing)
         results = _ends(initial, final) | {"out": strided(out), "states": states}
         grid = (number + self.places.of_sequences) * programs, 1
-        self.plan.launch(
-            scan_decays, variant, grid, shared, results, posts=posts, is_fused=self.is_fused
-        )
+        if c.tma and grid[0] > _MOST_DESCRIBED:
+            expected = f"at most {_MOST_DESCRIBED} blocks of states, got {grid[0]}"
+            raise Declined(f"v: on the {{}} back end, expected {expected}")
+        results |= {"posts": posts, "is_fused": self.is_fused}
+        self.plan.launch(scan_decays, variant, grid, shared, results)
 
     def whole_pass(self, out: Tensor | None, final: Tensor | None) -> dict[str, Any]:
         own = {"q": self.q, "v": self.v, "bonus": self._bonus, "out": strided(out)}
@@ -155,11 +156,8 @@ class Call:
         """Launch `decay_gradients` with these arguments too. Returns the gradient of the bonus."""
         own |= self.shared | {"v": self.v, "bonus": self._bonus}
         if self._bonus is not None:
-            shape = (
-                self.places.of_chunks,
-                self._heads,
-                self._variants.mild_gradients.config.key_block,
-            )
+            width = self._variants.mild_gradients.config.key_block
+            shape = self.places.of_chunks, self._heads, width
             own["bonus_shares"] = self._bonus.new_full(shape, 0, dtype=torch.float32)
         self.launch_gradients(self._slices(), own)
         if self._bonus is None:

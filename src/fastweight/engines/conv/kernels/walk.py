@@ -95,17 +95,15 @@ def convolve(
                 for j in tl.static_range(C.unroll):
                     inputs = history + (ahead[j].to(tl.float32),)
                     y = _activated(_summed(offset, inputs, taps, known_ages[j], C), work, C)
-                    tl.store(
-                        token_address(out, work, first + j), y, work.inside & (first + j < work.end)
-                    )
+                    present = work.inside & (first + j < work.end)
+                    tl.store(token_address(out, work, first + j), y, present)
                     history = inputs[1:]
             if final is not None:
                 if work.end == work.span.length:
                     last = load_inputs_before(x, initial, work, work.end, C)
                     for n in tl.static_range(C.width - 1):
-                        tl.store(
-                            column_address(final, work, work.sequence, n), last[n], work.inside
-                        )
+                        address = column_address(final, work, work.sequence, n)
+                        tl.store(address, last[n], work.inside)
 
 
 @triton.jit

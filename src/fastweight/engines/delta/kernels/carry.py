@@ -17,6 +17,7 @@ from fastweight.engines.delta.kernels.workspace import (
     WEIGHTS,
     WRITE,
     Vectors,
+    key_window,
     load_last,
     load_vector,
     open_prepared,
@@ -102,12 +103,12 @@ def carry_state(
     prepared = open_prepared(workspace, sequences, C)
     key_head = head if C.channel_gate else head // C.group
     if C.channel_gate:
-        written = token_window(writers, span, head, C.key_dim, C.chunk, C.key_block, C.tma)
-    keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+        written = key_window(writers, span, head, C, C.tma)
+    keys = key_window(k, span, key_head, C, C.tma)
     values = token_window(v, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
     inverses = square_window(prepared.inverse, top, span.length, C, C.tma)
     if q is not None:
-        queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+        queries = key_window(q, span, key_head, C, C.tma)
         scores = square_window(prepared.scores, top, span.length, C, C.tma)
     if out is not None:
         results = token_window(out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
@@ -174,9 +175,9 @@ def carry_gradient(
     prepared = open_prepared(workspace, sequences, C)
     key_head = head if C.channel_gate else head // C.group
     if C.channel_gate:
-        written = token_window(writers, span, head, C.key_dim, C.chunk, C.key_block, C.tma)
-    queries = token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
-    keys = token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block, C.tma)
+        written = key_window(writers, span, head, C, C.tma)
+    queries = key_window(q, span, key_head, C, C.tma)
+    keys = key_window(k, span, key_head, C, C.tma)
     d_results = token_window(d_out, span, head, C.value_dim, C.chunk, C.value_block, C.tma)
     inverses = square_window(prepared.inverse, top, span.length, C, C.tma)
     scores = square_window(prepared.scores, top, span.length, C, C.tma)

@@ -24,6 +24,7 @@ from fastweight.engines.delta.kernels.workspace import (
     QUERY_READS_STATE,
     SUMS,
     Vectors,
+    key_window,
     load_last,
     load_vector,
     open_vectors,
@@ -235,10 +236,8 @@ def chunk_gradients(
     for lap in tl.range(count_laps(sequences, place, C.chunk), disable_licm=True):
         span = lap_chunk(sequences, place, lap, C.chunk)
         if span.length > 0:
-            query = load_tile(
-                token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0
-            )
-            key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
+            query = load_tile(key_window(q, span, key_head, C), 0, 0)
+            key = load_tile(key_window(k, span, key_head, C), 0, 0)
             row = workspace_row(sequences, key_head * C.group, span)
             kept = open_vectors(factors, row, span.length, FACTORS, C)
             query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
@@ -256,9 +255,7 @@ def chunk_gradients(
                 d_query = norm_backward(query, query_norm, d_query)
             if C.stores_unit_rows:
                 d_query *= load_vector(kept, QUERY_NORM)[:, None]
-            store_tile(
-                token_window(dq, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_query
-            )
+            store_tile(key_window(dq, span, key_head, C), 0, 0, d_query)
 
             d_key = _keys_and_states(chunk, errors, dv, factors, states, d_states, sums, C)
             d_key = matmul(d_key_key, key, d_key)
@@ -269,6 +266,4 @@ def chunk_gradients(
                 d_key = norm_backward(key, key_norm, d_key)
             if C.stores_unit_rows:
                 d_key *= load_vector(kept, KEY_NORM)[:, None]
-            store_tile(
-                token_window(dk, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, d_key
-            )
+            store_tile(key_window(dk, span, key_head, C), 0, 0, d_key)

@@ -15,6 +15,7 @@ from fastweight.engines.delta.kernels.workspace import (
     READ_QUERY,
     WEIGHTS,
     WRITE,
+    key_window,
     open_prepared,
     open_vectors,
     square_window,
@@ -35,7 +36,7 @@ from fastweight.tiles.matmul import matmul
 from fastweight.tiles.norms import norm_factor
 from fastweight.tiles.sequences import Sequences
 from fastweight.tiles.strided import Strided
-from fastweight.tiles.windows import load_tile, store_tile, token_window
+from fastweight.tiles.windows import load_tile, store_tile
 from fastweight.tiles.workspaces import workspace_row
 
 
@@ -69,32 +70,18 @@ def prepare_chunks(
                 log_gates += (load_gate(gates, span, first + member, token)[0],)
                 betas += (load_beta(gates, span, first + member, token, C.beta_ceiling)[0],)
             key_head = first // C.group
-            query = load_tile(
-                token_window(q, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0
-            )
-            key = load_tile(token_window(k, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
-            query_factor, key_factor = (
-                norm_factor(query, C.normalize),
-                norm_factor(key, C.normalize),
-            )
+            query = load_tile(key_window(q, span, key_head, C), 0, 0)
+            key = load_tile(key_window(k, span, key_head, C), 0, 0)
+            query_factor = norm_factor(query, C.normalize)
+            key_factor = norm_factor(key, C.normalize)
             query_norm, key_norm = query_factor, key_factor
             if C.stores_unit_rows:
                 query = (query * query_factor[:, None]).to(query.dtype)
                 key = (key * key_factor[:, None]).to(key.dtype)
                 query_norm, key_norm = norm_factor(query, False), norm_factor(key, False)
                 if first % C.group == 0:
-                    store_tile(
-                        token_window(unit_q, span, key_head, C.key_dim, C.chunk, C.key_block),
-                        0,
-                        0,
-                        query,
-                    )
-                    store_tile(
-                        token_window(unit_k, span, key_head, C.key_dim, C.chunk, C.key_block),
-                        0,
-                        0,
-                        key,
-                    )
+                    store_tile(key_window(unit_q, span, key_head, C), 0, 0, query)
+                    store_tile(key_window(unit_k, span, key_head, C), 0, 0, key)
 
             prepared = open_prepared(workspace, sequences, C)
             totals, writers = (), ()
@@ -115,9 +102,8 @@ def prepare_chunks(
                 store_vector(weights, WRITE, decay_between(last, total, C.split_gate) * writer)
                 store_vector(weights, CARRY, decay_from_start(last, C.split_gate))
                 if keep_factors != 0:
-                    kept = open_vectors(
-                        factors.to(tl.pointer_type(tl.float32)), row, span.length, FACTORS, C
-                    )
+                    in_fp32 = factors.to(tl.pointer_type(tl.float32))
+                    kept = open_vectors(in_fp32, row, span.length, FACTORS, C)
                     store_vector(kept, GATE_COARSE, total.coarse)
                     store_vector(kept, GATE_FINE, total.fine)
                     store_vector(kept, BETA, betas[member])
@@ -133,9 +119,8 @@ def prepare_chunks(
                 decay = pairwise_decay(RunningSum(*totals[member]), C.split_gate)
                 reach = decay * writers[member][None, :]
                 systems += (split_lower(key_key * reach, prepared.inverse.dtype.element_ty),)
-                store_tile(
-                    square_window(prepared.scores, row, span.length, C), 0, 0, query_key * reach
-                )
+                scores = square_window(prepared.scores, row, span.length, C)
+                store_tile(scores, 0, 0, query_key * reach)
             for member in tl.static_range(HEADS):
                 row = workspace_row(sequences, first + member, span)
                 inverse = invert_unit_lower(Lower(*systems[member]))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastweight.tiles.sequences import Sequences
-from fastweight.tiles.windows import Window, open_window
+from fastweight.tiles.sequences import Sequences, Span
+from fastweight.tiles.strided import Strided
+from fastweight.tiles.windows import Window, open_window, token_window
 from fastweight.tiles.workspaces import count_rows
 
 # A buffer of vectors holds some for each chunk, one after the other, of one fp32 number per token.
@@ -95,6 +96,14 @@ def load_last(vectors: Vectors, which: tl.tensor) -> tl.tensor:
 def store_vector(vectors: Vectors, which: tl.tensor, values: tl.tensor) -> None:
     cells = vectors.origin + which * vectors.length + vectors.token
     tl.store(cells, values, vectors.token < vectors.length)
+
+
+@triton.jit
+def key_window(
+    x: Strided, span: Span, head: tl.tensor, C: tl.constexpr, TMA: tl.constexpr = False
+) -> Window:
+    """Of a tensor like q or k."""
+    return token_window(x, span, head, C.key_dim, C.chunk, C.key_block, TMA)
 
 
 @triton.jit

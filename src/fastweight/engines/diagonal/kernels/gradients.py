@@ -152,11 +152,9 @@ def decay_gradients(
             gate = tied(gate, sums.readers)
             d_own = diagonal(sums.scores)[None, :]
             if bonus is not None:
-                shares = tl.sum(
-                    d_own * widened(query, sums.scores, 0) * widened(key, sums.scores, 0), 1
-                )
+                paths = d_own * widened(query, sums.scores, 0) * widened(key, sums.scores, 0)
                 channels = work.column + tl.arange(0, C.key_slice)
-                add_bonus_shares(bonus_shares, channels, shares, C.key_block, C)
+                add_bonus_shares(bonus_shares, channels, tl.sum(paths, 1), C.key_block, C)
             chunk = _Chunk(query, key, finite_gates(gate), carry, d_own, weights)
             if C.halves:
                 _by_halving(chunk, sums, work, dq, dk, dg, C)

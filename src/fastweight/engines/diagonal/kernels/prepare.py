@@ -37,10 +37,8 @@ def prepare_decays(
     for lap in tl.range(count_laps(sequences, place, C.chunk), disable_licm=True):
         span = lap_chunk(sequences, place, lap, C.chunk)
         if span.length > 0:
-            index, row = (
-                workspace_index(sequences, head, span.entry),
-                workspace_row(sequences, head, span),
-            )
+            index = workspace_index(sequences, head, span.entry)
+            row = workspace_row(sequences, head, span)
             scores, own = tl.zeros([C.chunk, C.chunk], tl.float32), tl.zeros([C.chunk], tl.float32)
             for column in tl.range(0, C.key_block, C.key_slice, num_stages=1):
                 weights = load_bonus(bonus, head, column, C.key_slice, C)
@@ -53,15 +51,13 @@ def prepare_decays(
                     key = tied(key, query)
                     own += tl.sum(query * weights[None, :] * key, 1)
                 gate = finite_gates(stored)
-                like = tl.dot(
-                    tl.zeros([C.chunk, 16], tl.bfloat16), tl.zeros([16, C.chunk], tl.bfloat16)
-                )
+                zeros = tl.zeros([C.chunk, 16], tl.bfloat16)
+                like = tl.dot(zeros, tl.zeros([16, C.chunk], tl.bfloat16))
                 f = factors_of(query, key, gate, scale, unknown_zero(column), like, C)
                 total = tl.sum(gate.to(tl.float32), 0)
                 carries = cells(prepared.carries, index, 1, C.key_block, C.key_slice)
-                tl.store(
-                    carries + column, (total if C.precision == "fp32" else tl.exp(total))[None, :]
-                )
+                carry = total if C.precision == "fp32" else tl.exp(total)
+                tl.store(carries + column, carry[None, :])
                 keys = row_window(prepared.keys, row, span.length, C.key_slice, C)
                 store_tile(keys, 0, column, f.writer)
                 if q is not None:

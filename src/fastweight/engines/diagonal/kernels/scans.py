@@ -94,7 +94,11 @@ def _carry(
     """The state after the span, and the span's decay."""
     BACKWARDS: tl.constexpr = C.reverse != C.cotangent
     chunks, top = tl.cdiv(span.length, C.chunk), workspace_row(sequences, block.head, span)
-    writers = prepared.queries if C.cotangent else prepared.keys
+    written = prepared.queries if C.cotangent else prepared.keys
+    writers = row_window(written, top, span.length, C.key_block, C)
+    if out is not None:
+        read = prepared.keys if C.cotangent else prepared.queries
+        readers = row_window(read, top, span.length, C.key_block, C)
     values = value_window(v, span, block.owner, C)
     if states is not None:
         run = find_states(states, sequences, span, BACKWARDS, C.chunk)
@@ -104,7 +108,7 @@ def _carry(
         index = workspace_index(sequences, block.head, span.entry + chunk)
         row, rest = top + chunk * C.chunk, span.length - chunk * C.chunk
         carry = tl.load(cells(prepared.carries, index, 1, C.key_block, C.key_block))
-        writer = load_tile(row_window(writers, row, rest, C.key_block, C), 0, 0)
+        writer = load_tile(writers, chunk * C.chunk, 0)
         value = load_tile(values, chunk * C.chunk, block.column).T
         narrow = state.to(value.dtype)
         if states is not None:
@@ -112,8 +116,7 @@ def _carry(
             height = tl.where(block.leads | C.cotangent, C.value_dim, 0)
             store_tile(state_window(states, kept, height, C.key_block, C), block.column, 0, narrow)
         if out is not None:
-            readers = prepared.keys if C.cotangent else prepared.queries
-            reader = load_tile(row_window(readers, row, rest, C.key_block, C), 0, 0)
+            reader = load_tile(readers, chunk * C.chunk, 0)
             scores, result = load_scores(prepared.scores, row, rest, C), matmul(narrow, reader.T)
             if prepared.residuals is not None:
                 result = matmul(value, load_scores(prepared.residuals, row, rest, C), result)

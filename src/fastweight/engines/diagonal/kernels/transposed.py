@@ -66,9 +66,8 @@ def read_transposed(
                     _, factor, _, read = halving_level(
                         1 << level, sums.scores, weights, key, gate, C
                     )
-                    result = tl.where(
-                        (turns(C) >> level & 1)[None, :] != 0, result + read * factor, result
-                    )
+                    is_reader = (turns(C) >> level & 1)[None, :] != 0
+                    result = tl.where(is_reader, result + read * factor, result)
             if C.key_dim <= C.key_slice:
                 exists = tl.arange(0, C.key_slice)[:, None] < C.key_dim
                 result = tl.where(exists, result, -float("inf"))

@@ -38,7 +38,7 @@ def row_window(
 ) -> Window:
     """The prepared queries or keys of `length` tokens from that row on."""
     origin = buffer + row * C.key_block
-    return open_window(origin, C.key_block, length, C.key_block, C.chunk, COLUMNS)
+    return open_window(origin, C.key_block, length, C.key_block, C.chunk, COLUMNS, C.tma)
 
 
 @triton.jit

@@ -286,10 +286,8 @@ def _chunk_gradients(
         crossing, totals = zero, ()
         for n in tl.static_range(C.blocks):
             own = crossings[n] + _Block(*blocks[n]).passing * to_end
-            crossing, totals = (
-                tl.where(n == block, own, crossing),
-                totals + (crossings[n] + over[n],),
-            )
+            crossing = tl.where(n == block, own, crossing)
+            totals = totals + (crossings[n] + over[n],)
         crossings, d_gate = totals, crossing.broadcast_to(read.shape)
         paths = d_query * query + d_key * key
         d_gate = _add_crossings(d_gate, paths, read_band(columns, rows), True, C)

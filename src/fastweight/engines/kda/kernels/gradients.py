@@ -8,6 +8,7 @@ import triton.language as tl
 
 from fastweight.engines.delta.kernels.workspace import (
     Vectors,
+    key_window,
     load_vector,
     square_window,
     store_vector,
@@ -75,9 +76,8 @@ def pair_gradients(
             kept, of_keys = arrived(kept), is_keys_pair(C)
             query_norm, key_norm, beta = arrived(query_norm), arrived(key_norm), arrived(beta)
             feeds = tl.sum(tl.where(of_keys, 0.0, by_query * kept), 1)
-            store_vector(
-                rows, FEEDS_TOKENS, feeds - tl.sum(tl.where(of_keys, by_key * kept, 0.0), 0)
-            )
+            feeds -= tl.sum(tl.where(of_keys, by_key * kept, 0.0), 0)
+            store_vector(rows, FEEDS_TOKENS, feeds)
             factors = pair_norms(query_norm, key_norm, C) * pair_betas(beta, C)
             gradient = tl.where(of_keys, by_key * -factors, by_query * factors)
             store_vector(rows, D_LOG_BETA, diagonal(by_key))
@@ -157,11 +157,11 @@ def _finish_rows(
     total = tl.zeros([C.chunk, C.key_block], tl.float32)
     for member in tl.range(C.group, num_stages=1):
         head = key_head * C.group + member
-        total += load_tile(token_window(shares, span, head, C.key_dim, C.chunk, C.key_block), 0, 0)
+        total += load_tile(key_window(shares, span, head, C), 0, 0)
     if C.normalize:
-        rows = load_tile(token_window(x, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0)
+        rows = load_tile(key_window(x, span, key_head, C), 0, 0)
         total = norm_backward(rows, norm_factor(rows, True), total)
-    store_tile(token_window(dx, span, key_head, C.key_dim, C.chunk, C.key_block), 0, 0, total)
+    store_tile(key_window(dx, span, key_head, C), 0, 0, total)
 
 
 @triton.jit

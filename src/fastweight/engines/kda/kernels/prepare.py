@@ -145,10 +145,8 @@ def prepare_channels(
         if span.length > 0:
             index, token = workspace_index(sequences, head, span.entry), tl.arange(0, C.chunk)
             key_head, present = head // C.group, (token < span.length)[:, None]
-            of_q, of_k = (
-                _load_for_norms(q, span, key_head, C),
-                _load_for_norms(k, span, key_head, C),
-            )
+            of_q = _load_for_norms(q, span, key_head, C)
+            of_k = _load_for_norms(k, span, key_head, C)
             beta, beta_slope = load_beta(gates, span, head, token, C.beta_ceiling)
             bands = ()
             for square in tl.static_range(C.bands):
@@ -167,9 +165,8 @@ def prepare_channels(
                 stored = load_tile(_slices(g, span, head, C), 0, column)
                 query = load_tile(_slices(q, span, key_head, C), 0, column)
                 key = load_tile(_slices(k, span, key_head, C), 0, column)
-                log_gate = activate_channel_gates(
-                    gates, stored, head, channels[None, :], present, C
-                )[0]
+                columns = channels[None, :]
+                log_gate = activate_channel_gates(gates, stored, head, columns, present, C)[0]
                 whole, gate = gate_parts(log_gate, C)
                 total = tl.sum(unfused(whole), 0)
                 carry = total * _LN_2 if C.split_gate else tl.exp2(total)
@@ -199,9 +196,8 @@ def prepare_channels(
                     added += (pair_product(keys, both.T, between[above], C),)
                 between = added
 
-            pairs = with_blocks(
-                _straddling(between, BLOCK_LEVELS, pairs), _straddling(within, 0, blocks)
-            )
+            pairs = _straddling(between, BLOCK_LEVELS, pairs)
+            pairs = with_blocks(pairs, _straddling(within, 0, blocks))
             pairs = tl.where(token[:, None] == token[None, :], own[:, None], pairs)
             pairs *= pair_norms(query_norm, key_norm, C)
             row = workspace_row(sequences, head, span)

@@ -209,10 +209,8 @@ def decay_run_gradients(
         if span.length > 0:
             index = state_index(states, sequences, owner, span, False, 64)
             d_index = state_index(d_states, sequences, head, span, True, 64)
-            state, d_state = (
-                states.data + index * SIZE + column,
-                d_states.data + d_index * SIZE + column,
-            )
+            state = states.data + index * SIZE + column
+            d_state = d_states.data + d_index * SIZE + column
             blocks = ()
             for _ in gl.static_range(4):
                 blocks += (shared_tiles(v.data.dtype.element_ty, C.stages, 64, 64),)
@@ -232,10 +230,8 @@ def decay_run_gradients(
                 if C.stages > 1:
                     _fetch_block(blocks, turn + AHEAD, v, d_out, state, d_state, work, C)
                 value, d_result = blocks[0].index(turn % C.stages), blocks[1].index(turn % C.stages)
-                entering, d_leaving = (
-                    blocks[2].index(turn % C.stages),
-                    blocks[3].index(turn % C.stages),
-                )
+                entering = blocks[2].index(turn % C.stages)
+                d_leaving = blocks[3].index(turn % C.stages)
                 started = (
                     wgmma.start_add(transposed(entering), transposed(d_result), d_reader),
                     wgmma.start_add(transposed(d_leaving), transposed(value), d_writer),
@@ -250,11 +246,8 @@ def decay_run_gradients(
             d_owns, d_nexts = _beside_diagonal(d_scores, 0), _beside_diagonal(d_scores, 1)
             down, up = fp16_scales(gl.max(gl.sum(magnitude(d_scores), 1), 0))
             tiles = (d_nexts,) + stage_levels(_symmetric((d_scores * down).to(gl.float16)))
-            query, key, decays = (
-                _by_channel(query),
-                _by_channel(key),
-                exp(widened(_by_channel(gate))),
-            )
+            query, key = _by_channel(query), _by_channel(key)
+            decays = exp(widened(_by_channel(gate)))
             query_down, query_up = fp16_scales(gl.sum(magnitude(widened(query)), 1))
             key_down, key_up = fp16_scales(gl.sum(magnitude(widened(key)), 1))
             scales = _Scales(query_down, key_down, query_up * up, key_up * up)
@@ -263,11 +256,8 @@ def decay_run_gradients(
             role_barrier()
 
             carries = within_runs(decays, LEVELS)[0]
-            d_gate = (
-                gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout)
-                * carries
-            )
-            d = _Gradients(of_result(d_reader) * scale, of_result(d_writer), d_gate)
+            d_carries = gl.convert_layout(overlap[:, None].broadcast_to(64, 4), carries.type.layout)
+            d = _Gradients(of_result(d_reader) * scale, of_result(d_writer), d_carries * carries)
             for n in gl.static_range(LEVELS - 1, -1, -1):
                 if n < BLOCK_LEVELS:
                     d = _Gradients(d.reader, d.writer, doubled(d.gate))
@@ -285,6 +275,5 @@ def decay_run_gradients(
             if dq is not None:
                 store_channels(dq, span, head, column, d_query + d_own * key * weights)
             if bonus is not None:
-                add_bonus_shares(
-                    bonus_shares, channels, gl.sum(d_own * query * key, 1), C.key_dim, C
-                )
+                shares = gl.sum(d_own * query * key, 1)
+                add_bonus_shares(bonus_shares, channels, shares, C.key_dim, C)

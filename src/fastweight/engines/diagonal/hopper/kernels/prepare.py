@@ -50,10 +50,8 @@ def prepare_decay_runs(
     for lap in tl.range(count_laps(sequences, place, 64), disable_licm=True):
         span = lap_chunk(sequences, place, lap, 64)
         if span.length > 0:
-            index, row = (
-                workspace_index(sequences, head, span.entry),
-                workspace_row(sequences, head, span),
-            )
+            index = workspace_index(sequences, head, span.entry)
+            row = workspace_row(sequences, head, span)
             inputs = new_inputs(q, k, g, C.stages)
             fetch_inputs(inputs, 0, q, k, g, span, head, 0, C)
             async_copy.commit_group()
@@ -76,6 +74,5 @@ def prepare_decay_runs(
                 scores += found.scores
             _store_scores(prepared.scores, row, span, scores)
             if prepared.residuals is not None:
-                _store_scores(
-                    prepared.residuals, row, span, scores - widened(scores.to(gl.bfloat16))
-                )
+                residuals = scores - widened(scores.to(gl.bfloat16))
+                _store_scores(prepared.residuals, row, span, residuals)

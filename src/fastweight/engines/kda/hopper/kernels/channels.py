@@ -165,10 +165,9 @@ def run_gradients(
     for lap in tl.range(count_laps(sequences, place, 64), disable_licm=True):
         span = lap_chunk(sequences, place, lap, 64)
         if span.length > 0:
-            state = states.data + state_index(states, sequences, head, span, False, 64) * 128 * 128
-            d_state = (
-                d_states.data + state_index(d_states, sequences, head, span, True, 64) * 128 * 128
-            )
+            index = state_index(states, sequences, head, span, False, 64)
+            d_index = state_index(d_states, sequences, head, span, True, 64)
+            state, d_state = states.data + index * 128 * 128, d_states.data + d_index * 128 * 128
             halves = ()
             for row in gl.static_range(0, 128, 64):
                 corner = row * 128 + column
@@ -194,9 +193,8 @@ def run_gradients(
             bias = load_bias(gates, head, channels)
             kept = Vectors(vectors + top * (FEEDS_STATE + C.slices), token, span.length)
             beta, d_own = load_vector(kept, BETA), load_vector(kept, D_OWN)
-            d_next = gl.load(
-                d_pairs + top * 64 + (token * 64 + (token ^ 1)), token < span.length, 0.0
-            )
+            beside = d_pairs + top * 64 + (token * 64 + (token ^ 1))
+            d_next = gl.load(beside, token < span.length, 0.0)
             query_norm, key_norm = load_vector(kept, QUERY_NORM), load_vector(kept, KEY_NORM)
 
             zeros = gl.zeros([64, 64], gl.float32, SQUARE)

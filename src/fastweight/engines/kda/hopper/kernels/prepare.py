@@ -178,10 +178,8 @@ def prepare_runs(
             stored = _fetch(g, span, head)
             channels = gl.arange(0, 64, gl.SliceLayout(0, BLOCK_EACH))
             bias, far_bias = load_bias(gates, head, channels), load_bias(gates, head, 64 + channels)
-            index, row = (
-                workspace_index(sequences, head, span.entry),
-                workspace_row(sequences, head, span),
-            )
+            index = workspace_index(sequences, head, span.entry)
+            row = workspace_row(sequences, head, span)
             prepared = open_prepared(workspace, sequences, C)
             weights = prepared.weights + row * WEIGHTS
             kept = vectors + row * (FEEDS_STATE + C.slices)
@@ -202,9 +200,8 @@ def prepare_runs(
                 gate = activated(gate, gates, span, head, gl.convert_layout(bias, LAYOUT))[0]
                 bias = far_bias
                 # A product of weak decays would round alike in every chunk.
-                gl.store(
-                    carries + index * 128 + column + gl.arange(0, 64, LAYOUT), exp(gl.sum(gate, 1))
-                )
+                carry = exp(gl.sum(gate, 1))
+                gl.store(carries + index * 128 + column + gl.arange(0, 64, LAYOUT), carry)
                 decays = exp(gate)
                 query, key = by_channel(queries.index(half)), by_channel(keys.index(half))
                 writer = key * by_token(of_tokens.key_norm, key)
