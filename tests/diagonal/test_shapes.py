@@ -129,20 +129,28 @@ def test_the_fused_forward_pass(hopper_backend, monkeypatch, model, fields, gate
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("lengths", "fuses"),
-    [([70, 66, 0, 1], True), ([130, 5, 0, 1], False), ([20, 20, 60], False)],
+    ("lengths", "states", "fuses"),
+    [
+        ([70, 66, 0, 1], True, True),
+        ([130, 5, 0, 1], True, False),
+        ([20, 20, 60], True, False),
+        ([30, 30, 0, 0], False, True),
+        ([30, 0, 30, 0], False, False),
+        ([30, 30, 0, 0], True, False),
+    ],
     ids=str,
 )
 def test_the_device_chooses_the_fused_pass_for_even_lengths(
-    hopper_backend, monkeypatch, lengths, fuses
+    hopper_backend, monkeypatch, lengths, states, fuses
 ):
-    """Two sequences fit at once. The fused kernel writes two results, and no workspace."""
+    """Two sequences fit at once, and in laps two have places. The fused kernel has no workspace."""
     monkeypatch.setattr(f"{HOPPER}.count_resident", lambda _: 4)
-    arguments = make("rwkv6", lengths)
+    monkeypatch.setattr("fastweight.tiles.laps._FEWEST_PROGRAMS", 4)
+    arguments = make("rwkv6", lengths, states=states)
     with inside_plans(Guarded()) as guarded:
         results = evaluate(fastweight.chunk_rwkv6, with_spare_tokens(arguments, 3), None)
     guarded.assert_margins_untouched()
-    assert sum(not block.isnan().all() for block in guarded.blocks) == (2 if fuses else 6)
+    assert sum(not block.isnan().all() for block in guarded.blocks) == 1 + states + 4 * (not fuses)
     assert results["o"][:, -3:].eq(0).all()
     results["o"], exact = results["o"][:, :-3], exact_results(arguments)
     assert_within_bounds(results, {name: exact[name] for name in results}, torch.bfloat16)

@@ -108,7 +108,7 @@ def test_hopper_kernels_of_diagonal_decay_fit_twice_on_a_multiprocessor(request)
 def test_hopper_kernels_of_kda_fit_twice_on_a_multiprocessor():
     case = {"operator": "chunk_kda", "backend": "hopper", "fused": True}
     report = compile_offline("sm_90", [case | {"only": ["prepare_runs", "run_gradients"]}])
-    assert len(report) == 2
+    assert len(report) == 4  # with and without laps
     assert max(entry["shared"] for entry in report) <= TARGETS["sm_90"].shared_memory // 2 - 1024
     assert not [entry for entry in report if entry["serialised"]]
     assert_sound(report, "sm_90")

@@ -61,7 +61,7 @@ LAYERS = [
     ("gsa", {"dims": (128, 192), "slots": 128}, [RAGGED]),
     ("hopper", {"channel_gate": True, "fused": True, "states": False}, [LAPS]),
     ("triton", {"states": False}, [LAPS]),
-    ("rwkv6", {"states": False}, [LAPS]),
+    ("rwkv6", {"states": False}, [LAPS, (67,) * 132 + (0,) * 800]),
     ("gsa", {"states": False}, [LAPS]),
     ("mixer", {"states": False}, [LAPS]),
 ]

@@ -71,11 +71,13 @@ class _Call(triton_backend.Call):
         """For a packed batch it launches both ways, and the device chooses."""
         if (self.layer.key_dim, self.layer.value_dim) != (64, 64):
             return False
-        programs, ctas = self.p.sequences * self.layer.query_heads, count_resident(out.device)
+        programs = self.places.of_sequences * self.layer.query_heads
+        ctas = count_resident(out.device)
         if self.p.cu_seqlens is None:
             fuses = allowed and 4 * (-programs % ctas) <= programs  # it idles a fifth at most
         else:
-            fuses = allowed and MOST_DELAY.value * programs >= ctas and not self.places.has_laps
+            copies_in_laps = self.places.has_laps and final is not None
+            fuses = allowed and MOST_DELAY.value * programs >= ctas and not copies_in_laps
             self.is_fused = out.new_empty((1,), dtype=torch.bool)
             given = {"sequences": self.places.sequences, "room": Room(hide(ctas * fuses))}
             self.plan.launch(choose_fused, self._own.fused, (1, 1), given, is_fused=self.is_fused)
