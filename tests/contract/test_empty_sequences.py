@@ -41,6 +41,14 @@ def test_laps_with_states(chunked, backend, monkeypatch):
     assert_right_in_laps(chunked, backend, monkeypatch, states=True)
 
 
+@pytest.mark.slow
+def test_a_target_without_laps(chunked, backend, monkeypatch):
+    if backend != "triton":
+        pytest.skip("only the Triton kernels have such targets")
+    monkeypatch.setattr("fastweight.tiles.laps._compiles_laps", lambda _: False)
+    assert_right_in_laps(chunked, backend, monkeypatch, states=False)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("before", [0, 1500])
 def test_padding_changes_no_bit(chunked, backend, before):

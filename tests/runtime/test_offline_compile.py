@@ -105,6 +105,13 @@ def test_hopper_kernels_of_diagonal_decay_fit_twice_on_a_multiprocessor(request)
     assert_sound(report, "sm_90")
 
 
+def test_the_diagonal_scan_of_a_packed_batch_compiles_for_tensor_memory():
+    case = {"operator": "chunk_rwkv6", "only": ["scan_decays"], "sizes_only": True}
+    report = compile_offline("sm_100", [case])
+    assert {entry["kernel"] for entry in report} == {"scan_decays"}
+    assert_sound(report, "sm_100")
+
+
 def test_hopper_kernels_of_kda_fit_twice_on_a_multiprocessor():
     case = {"operator": "chunk_kda", "backend": "hopper", "fused": True}
     report = compile_offline("sm_90", [case | {"only": ["prepare_runs", "run_gradients"]}])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastweight.runtime.checks import check_gates, check_packed, checks_values
 from fastweight.runtime.compile import CompileError
-from fastweight.runtime.device import interpreting, target_of
+from fastweight.runtime.device import interpreting, target_of, triton_release
 from fastweight.runtime.plan import Plan
 
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -51,7 +51,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
         import triton
     except Exception as error:
         return f"expected Triton to import, got {CompileError.of('triton', error)}"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _MIN_TRITON:
+    if triton_release() < _MIN_TRITON:
         return f"expected Triton 3.6 or later, got {triton.__version__}"
     if device.type == "cuda" and torch.version.hip is None:
         major, minor = torch.cuda.get_device_capability(device)

@@ -34,6 +34,13 @@ def pipeline_stages(target: Target, stage_bytes: int, resident_bytes: int) -> in
     return max(1, min(3, (target.shared_memory - resident_bytes - _SPARE_BYTES) // stage_bytes))
 
 
+def triton_release() -> tuple[int, ...]:
+    """The major and minor number of the installed one."""
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
 def interpreting() -> bool:
     """Whether Triton's interpreter stands in for a GPU."""
     return os.environ.get("TRITON_INTERPRET") == "1"

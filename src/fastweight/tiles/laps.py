@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fastweight.runtime.chunks import count_entries
 from fastweight.runtime.compile import Variant
+from fastweight.runtime.device import Target, target_of, triton_release
 from fastweight.runtime.plan import Plan
 from fastweight.tiles.integers import reveal
 from fastweight.tiles.sequences import (
@@ -26,19 +27,26 @@ from fastweight.tiles.sequences import (
 _FEWEST_PROGRAMS = 1024  # enough to fill a GPU
 _MOST_SEQUENCES = 1.25  # for each chunk's worth of tokens. Up to that, idle programs cost less
 _SHARED_TOKENS = 256  # of the batch, for each sequence's place that is left
+_WITH_TENSOR_MEMORY = range(100, 120)  # compute capabilities
+
+
+def _compiles_laps(target: Target) -> bool:
+    """Triton 3.6 fails an assertion on a scan in a branch in a loop, if it uses tensor memory."""
+    return target.arch not in _WITH_TENSOR_MEMORY or triton_release() >= (3, 8)
 
 
 class Places:
     """Those of a problem whose kernels have at least so many programs at each."""
 
     def __init__(self, p: Any, chunk: int, programs: int) -> None:
-        self._is_packed, tokens = p.cu_seqlens is not None, p[0].shape[1]
+        is_packed, tokens = p.cu_seqlens is not None, p[0].shape[1]
+        self._may_lap = is_packed and _compiles_laps(target_of(p[0].device))
         fewest = -(-_FEWEST_PROGRAMS // max(programs, 1))
-        self.has_laps = self._is_packed and p.sequences > fewest + _MOST_SEQUENCES * tokens / chunk
-        self.entries = count_entries(p.sequences, tokens, self._is_packed, chunk)
+        self.has_laps = self._may_lap and p.sequences > fewest + _MOST_SEQUENCES * tokens / chunk
+        self.entries = count_entries(p.sequences, tokens, is_packed, chunk)
         self.of_sequences = max(tokens // _SHARED_TOKENS, fewest) if self.has_laps else p.sequences
         self.of_chunks = self.entries - p.sequences + self.of_sequences
-        places = self.of_sequences if self._is_packed else None
+        places = self.of_sequences if self._may_lap else None
         self.sequences = sequences_of(p, self.entries, places)
 
     def launch(
@@ -49,7 +57,7 @@ class Places:
         The loop over laps makes such kernels up to 28% slower, so they are also compiled without.
         """
         grid = self.of_chunks * programs, 1
-        for laps in (False, True) if self._is_packed else (False,):
+        for laps in (False, True) if self._may_lap else (False,):
             batch = {"sequences": self.sequences if laps else self.sequences._replace(places=None)}
             plan.launch(kernel, variant, grid, *shared, batch, **own, when=laps == self.has_laps)
 
