@@ -1,5 +1,6 @@
 """Time and memory of a call, and the ceilings of the device."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -65,6 +66,7 @@ def kernel_ms(call: Call, device: torch.device) -> float:
 def peak_mib(call: Call, device: torch.device) -> float:
     """The most memory that a call holds at once, with its results and without its inputs."""
     if device.type == "cuda":
+        gc.collect()  # older tensors that were freed during the call would hide as much of it
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
