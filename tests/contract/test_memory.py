@@ -141,7 +141,7 @@ def test_strides_past_32_bits(subject, backend):
     axes += [(n, 1) for n in arguments if n in ("g", "w", "a", "gate") or n.startswith("initial")]
     for name, axis in axes:
         x, strides = arguments[name], list(arguments[name].stride())
-        if x.shape[axis] > 1 and name != "initial_state_indices":
+        if name != "initial_state_indices" and x.shape[axis] > 1:
             strides[axis] = 2**31 // (x.shape[axis] - 1) // 16 * 16 + 2**16
             far = x.new_empty_strided(x.shape, strides).copy_(x)
             assert_identical(subject.run(arguments | {name: far}), expected)
