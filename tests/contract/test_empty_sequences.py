@@ -6,9 +6,12 @@ import pytest
 from support.guards import run_guarded
 from support.helpers import DEVICE, TOKENWISE, assert_identical, offsets
 
-from fastweight import batch_invariant
+from fastweight import batch_invariant, use_backend
 from fastweight.bench.timing import peak_mib
 from fastweight.runtime import compile, plan
+from fastweight.testing.accuracy import evaluate_exactly
+
+MANY = (150, 1, 64, 37) * 40
 
 
 def padded_offsets(lengths, before, after):
@@ -20,6 +23,17 @@ def chunked(trained):
     if trained.name.startswith("fused_recurrent"):
         pytest.skip("its long sequences take the chunked form")
     return trained
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kernels that calls start. None is compiled or run."""
+    kernels = []
+    monkeypatch.setattr(plan, "compile_kernels", list)
+    monkeypatch.setattr(plan, "_accompanied", set())
+    monkeypatch.setattr(compile.Kernel, "load", lambda _: None)
+    monkeypatch.setattr(compile.Kernel, "start", lambda kernel, *_: kernels.append(kernel))
+    return kernels
 
 
 def assert_right_in_laps(subject, backend, monkeypatch, states):
@@ -51,12 +65,27 @@ def test_a_target_without_laps(chunked, backend, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("before", [0, 1500])
+def test_a_large_grid_in_laps_is_right_30_times_bit_for_bit(chunked, backend, before):
+    if backend == "torch":
+        pytest.skip("it has no grid")
+    arguments = chunked.packed(MANY, states=False)
+    padded = arguments | {"cu_seqlens": padded_offsets(MANY, before, 2000)}
+    cotangents = chunked.cotangents(arguments)
+    first = chunked.run(padded, cotangents=cotangents)
+    for _ in range(29):
+        assert_identical(chunked.run(padded, cotangents=cotangents), first)
+    with use_backend("torch"):
+        exact = evaluate_exactly(arguments, cotangents, chunked.case().operator, DEVICE)
+    chunked.assert_close(arguments, first, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("before", [0, 1500])
 def test_padding_changes_no_bit(chunked, backend, before):
     if backend == "torch":
         pytest.skip("a loop in Python")
-    lengths = (150, 1, 64, 37) * 40
-    arguments = chunked.packed(lengths, states=False)
-    padded = arguments | {"cu_seqlens": padded_offsets(lengths, before, 2000)}
+    arguments = chunked.packed(MANY, states=False)
+    padded = arguments | {"cu_seqlens": padded_offsets(MANY, before, 2000)}
     cotangents = chunked.cotangents(arguments)
     with batch_invariant():
         results = [chunked.run(x, cotangents=cotangents) for x in (arguments, padded)]
@@ -64,12 +93,27 @@ def test_padding_changes_no_bit(chunked, backend, before):
 
 
 @pytest.mark.emulated
-def test_padding_takes_little_memory(chunked, backend, monkeypatch):
+def test_padding_changes_no_kernel_under_batch_invariance(chunked, backend, launched):
+    if backend == "torch":
+        pytest.skip("it has no kernels")
+    arguments = chunked.packed((70, 3), states=False)
+    cotangents = chunked.cotangents(arguments)
+
+    def kernels(empty):
+        launched.clear()
+        padded = arguments | {"cu_seqlens": padded_offsets((70, 3), 0, empty)}
+        with batch_invariant():
+            chunked.run(padded, cotangents=cotangents)
+        return [*launched]
+
+    assert kernels(2046) == kernels(0) != []
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("launched")
+def test_padding_takes_little_memory(chunked, backend):
     if backend == "torch":
         pytest.skip("on a device it cannot read the lengths")
-    monkeypatch.setattr(plan, "compile_kernels", list)
-    monkeypatch.setattr(compile.Kernel, "load", lambda _: None)
-    monkeypatch.setattr(compile.Kernel, "start", lambda *_: None)
     heads = {"heads": 8} if chunked.family == "diagonal" else {"key_heads": 8, "value_heads": 8}
     sizes = heads | {"key_dim": 128, "value_dim": 128}
     arguments = chunked.packed((2048, 2048), states=False, **sizes)

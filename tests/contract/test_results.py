@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support.helpers import ON_GPU, assert_identical
+from support.helpers import ON_GPU, TOKENWISE, assert_identical, offsets
 from torch.utils._pytree import tree_leaves
 
+from fastweight import batch_invariant
 from fastweight.engines.diagonal import torch_token
 from fastweight.engines.step import torch_chains
 from fastweight.runtime import groups
@@ -39,6 +40,26 @@ def test_deterministic(variant, backend):
     first = variant.run(arguments, cotangents=cotangents)
     for _ in range(29 if ON_GPU else 1):
         assert_identical(variant.run(arguments, cotangents=cotangents), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_batch_invariance(trained, backend, packed):
+    """Other batches get other variants of the kernels, which a compiler may round differently."""
+    if backend == "torch" or trained.options.get("g", True) is None:
+        pytest.skip("it has no kernels, or is ABC")
+
+    def first(tensors):
+        present = {name: x for name, x in tensors.items() if torch.is_tensor(x)}
+        states = {name: x[:1] for name, x in present.items() if name.endswith("state")}
+        return states | {name: x[:, :2500] for name, x in present.items() if name in TOKENWISE}
+
+    arguments = trained.packed((2500, *(150, 0, 37) * 40))
+    cotangents = trained.cotangents(arguments)
+    own = arguments | first(arguments) | {"cu_seqlens": offsets(0, 2500) if packed else None}
+    with batch_invariant():
+        together = trained.run(arguments, cotangents=cotangents)
+        assert_identical(first(trained.run(own, cotangents=first(cotangents))), first(together))
 
 
 @pytest.mark.parametrize("states", [False, True])

@@ -42,7 +42,9 @@ class Places:
         is_packed, tokens = p.cu_seqlens is not None, p[0].shape[1]
         self._may_lap = is_packed and _compiles_laps(target_of(p[0].device))
         fewest = -(-_FEWEST_PROGRAMS // max(programs, 1))
-        self.has_laps = self._may_lap and p.sequences > fewest + _MOST_SEQUENCES * tokens / chunk
+        is_sparse = p.sequences > fewest + _MOST_SEQUENCES * tokens / chunk
+        # Triton 3.9 can round a kernel's results differently if it has the loop over laps.
+        self.has_laps = self._may_lap and is_sparse and not p.batch_invariant
         self.entries = count_entries(p.sequences, tokens, is_packed, chunk)
         self.of_sequences = max(tokens // _SHARED_TOKENS, fewest) if self.has_laps else p.sequences
         self.of_chunks = self.entries - p.sequences + self.of_sequences
