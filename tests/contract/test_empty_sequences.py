@@ -106,7 +106,8 @@ def test_padding_changes_no_kernel_under_batch_invariance(chunked, backend, laun
             chunked.run(padded, cotangents=cotangents)
         return [*launched]
 
-    assert kernels(2046) == kernels(0) != []
+    # Both take the wide scans, and only the first has enough sequences for laps.
+    assert kernels(2046) == kernels(300) != []
 
 
 @pytest.mark.emulated
