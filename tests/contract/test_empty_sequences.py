@@ -11,8 +11,6 @@ from fastweight.bench.timing import peak_mib
 from fastweight.runtime import compile, plan
 from fastweight.testing.accuracy import evaluate_exactly
 
-MANY = (150, 1, 64, 37) * 40
-
 
 def padded_offsets(lengths, before, after):
     return offsets(*accumulate((0,) * (1 + before) + lengths + (0,) * after))
@@ -34,6 +32,14 @@ def launched(monkeypatch):
     monkeypatch.setattr(compile.Kernel, "load", lambda _: None)
     monkeypatch.setattr(compile.Kernel, "start", lambda kernel, *_: kernels.append(kernel))
     return kernels
+
+
+def large_batch(subject, before):
+    """Its arguments, the same with empty sequences around them, and cotangents."""
+    lengths = (150, 1, 64, 37) * 40
+    arguments = subject.packed(lengths, states=False)
+    padded = arguments | {"cu_seqlens": padded_offsets(lengths, before, 2000)}
+    return arguments, padded, subject.cotangents(arguments)
 
 
 def assert_right_in_laps(subject, backend, monkeypatch, states):
@@ -68,9 +74,7 @@ def test_a_target_without_laps(chunked, backend, monkeypatch):
 def test_a_large_grid_in_laps_is_right_30_times_bit_for_bit(chunked, backend, before):
     if backend == "torch":
         pytest.skip("it has no grid")
-    arguments = chunked.packed(MANY, states=False)
-    padded = arguments | {"cu_seqlens": padded_offsets(MANY, before, 2000)}
-    cotangents = chunked.cotangents(arguments)
+    arguments, padded, cotangents = large_batch(chunked, before)
     first = chunked.run(padded, cotangents=cotangents)
     for _ in range(29):
         assert_identical(chunked.run(padded, cotangents=cotangents), first)
@@ -84,9 +88,7 @@ def test_a_large_grid_in_laps_is_right_30_times_bit_for_bit(chunked, backend, be
 def test_padding_changes_no_bit(chunked, backend, before):
     if backend == "torch":
         pytest.skip("a loop in Python")
-    arguments = chunked.packed(MANY, states=False)
-    padded = arguments | {"cu_seqlens": padded_offsets(MANY, before, 2000)}
-    cotangents = chunked.cotangents(arguments)
+    arguments, padded, cotangents = large_batch(chunked, before)
     with batch_invariant():
         results = [chunked.run(x, cotangents=cotangents) for x in (arguments, padded)]
     assert_identical(*({n: x for n, x in each.items() if n in TOKENWISE} for each in results))

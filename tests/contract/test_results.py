@@ -1,8 +1,10 @@
 """Promises: accurate, for any gate and any shape; deterministic. The engines' tests go further."""
 
+from functools import partial
+
 import pytest
 import torch
-from support.helpers import ON_GPU, TOKENWISE, assert_identical, offsets
+from support.helpers import ON_GPU, assert_identical, offsets, part_of
 from torch.utils._pytree import tree_leaves
 
 from fastweight import batch_invariant
@@ -48,13 +50,8 @@ def test_batch_invariance(trained, backend, packed):
     """Other batches get other variants of the kernels, which a compiler may round differently."""
     if backend == "torch" or trained.options.get("g", True) is None:
         pytest.skip("it has no kernels, or is ABC")
-
-    def first(tensors):
-        present = {name: x for name, x in tensors.items() if torch.is_tensor(x)}
-        states = {name: x[:1] for name, x in present.items() if name.endswith("state")}
-        return states | {name: x[:, :2500] for name, x in present.items() if name in TOKENWISE}
-
-    arguments = trained.packed((2500, *(150, 0, 37) * 40))
+    lengths = 2500, *(150, 0, 37) * 40
+    first, arguments = partial(part_of, lengths=lengths, n=0), trained.packed(lengths)
     cotangents = trained.cotangents(arguments)
     own = arguments | first(arguments) | {"cu_seqlens": offsets(0, 2500) if packed else None}
     with batch_invariant():

@@ -1,27 +1,16 @@
 """In the batch-invariant mode, a sequence's results do not depend on the rest of its batch."""
 
-from itertools import accumulate, pairwise
-
 import pytest
 import torch
-from support.helpers import DEVICE, ON_GPU, assert_accurate, assert_identical, make, run
+from support.helpers import DEVICE, ON_GPU, assert_accurate, assert_identical, make, part_of, run
 
 from fastweight import batch_invariant, chunk_gated_delta_rule
 from fastweight.runtime import backends
 from fastweight.testing.accuracy import random_cotangents
 
-PARAMETERS = ("A_log", "dt_bias", "dA_log", "ddt_bias")
+PARAMETERS = ("dA_log", "ddt_bias")
 # On a GPU, alone the first would be split in time, and together they take the wide scans.
 LENGTHS = [5000, 0, *[37] * 80, 700] if ON_GPU else [70, 0, 5]
-
-
-def part_of(tensors, tokens, sequences):
-    def part(name, x):
-        if name in PARAMETERS or not torch.is_tensor(x):
-            return x
-        return x[sequences] if name.endswith("state") else x[:, tokens]
-
-    return {name: part(name, x) for name, x in tensors.items() if name != "cu_seqlens"}
 
 
 def without_parameters(results):
@@ -33,13 +22,12 @@ def without_parameters(results):
 def test_alone_equals_packed(backend, fused):
     arguments = make(LENGTHS, fused=fused, state_v_first=fused)
     cotangents = random_cotangents(arguments)
-    bounds = list(pairwise([0, *accumulate(LENGTHS)]))
     with batch_invariant():
-        together = without_parameters(run(arguments))
+        together = run(arguments)
         for n in 0, len(LENGTHS) - 1:
-            place = slice(*bounds[n]), slice(n, n + 1)
+            place = LENGTHS, n
             for packing in None, torch.tensor([0, LENGTHS[n]], device=DEVICE):
-                own = part_of(arguments, *place) | {"cu_seqlens": packing}
+                own = arguments | part_of(arguments, *place) | {"cu_seqlens": packing}
                 alone = run(own, cotangents=part_of(cotangents, *place))
                 assert_identical(without_parameters(alone), part_of(together, *place))
 

@@ -9,7 +9,6 @@ from support.diagonal import (
     gate_of,
     make,
     operator_for,
-    part_of,
     run,
 )
 from support.guards import Guarded, inside_plans
@@ -18,6 +17,7 @@ from support.helpers import (
     ON_GPU,
     assert_identical,
     assert_within_bounds,
+    part_of,
     with_spare_tokens,
 )
 
@@ -37,11 +37,11 @@ def test_dense_batches(backend, model, length):
 @each_model
 def test_every_short_length(backend, model):
     arguments = make(model, range(18), heads=1, group=1)
-    results, offsets = assert_accurate(arguments), arguments["cu_seqlens"].tolist()
+    results, cotangents = assert_accurate(arguments), random_cotangents(arguments)
     for n in 1, 2, 8, 9, 16, 17:  # an error in a short one must not hide among the rest
-        place = slice(offsets[n], offsets[n + 1]), slice(n, n + 1)
-        alone = part_of(arguments, *place) | {"cu_seqlens": torch.tensor([0, n], device=DEVICE)}
-        exact = assert_accurate(alone, part_of(random_cotangents(arguments), *place))
+        place, packing = (range(18), n), torch.tensor([0, n], device=DEVICE)
+        alone = arguments | part_of(arguments, *place) | {"cu_seqlens": packing}
+        exact = assert_accurate(alone, part_of(cotangents, *place))
         torch.testing.assert_close(part_of(results, *place)["o"], exact["o"], atol=0.02, rtol=0.02)
 
 
@@ -164,8 +164,9 @@ def test_alone_equals_packed_in_the_batch_invariant_mode(backend, model):
     cotangents = random_cotangents(arguments)
     with fastweight.batch_invariant():
         together = run(arguments)
-        for place in (slice(lengths[0]), slice(1)), (slice(-3, None), slice(-1, None)):
-            alone = run(part_of(arguments, *place), cotangents=part_of(cotangents, *place))
+        for place in (lengths, 0), (lengths, len(lengths) - 1):
+            own = arguments | part_of(arguments, *place) | {"cu_seqlens": None}
+            alone = run(own, cotangents=part_of(cotangents, *place))
             alone.pop("du", None)
             assert_identical(alone, part_of(together, *place))
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.helpers import DEVICE, TOKENWISE, assert_accurate, assert_identical, run
+from support.helpers import DEVICE, assert_accurate, assert_identical, part_of, run
 from support.kda import make
 
 from fastweight import batch_invariant, chunk_kda, fused_recurrent_kda
@@ -49,20 +49,12 @@ def test_batch_invariance(backend):
     arguments = make(lengths, hard_share=0.02)
     cotangents = random_cotangents(arguments)
 
-    def part(tensors, n):
-        tokens = slice(sum(lengths[:n]), sum(lengths[: n + 1]))
-        states = {
-            name: x[n, None]
-            for name, x in tensors.items()
-            if name.endswith("l_state") and torch.is_tensor(x)
-        }
-        return states | {name: x[:, tokens] for name, x in tensors.items() if name in TOKENWISE}
-
     with batch_invariant():
         together = run(arguments)
         for n in range(3):
-            alone = arguments | part(arguments, n) | {"cu_seqlens": None}
-            assert_identical(run(alone, cotangents=part(cotangents, n)), part(together, n))
+            own = arguments | part_of(arguments, lengths, n) | {"cu_seqlens": None}
+            alone = run(own, cotangents=part_of(cotangents, lengths, n))
+            assert_identical(alone, part_of(together, lengths, n))
 
 
 def test_the_recurrent_form_takes_long_sequences_and_gradients_by_chunks(backend):

@@ -11,6 +11,7 @@ from support.helpers import (
     TOKENWISE,
     assert_identical,
     assert_within_bounds,
+    part_of,
     with_spare_tokens,
 )
 from support.layer import assert_accurate, case_of, make
@@ -135,17 +136,13 @@ def test_batch_invariance(portable_backend, function):
     arguments = case.arguments(DEVICE)
     cotangents = random_cotangents(arguments)
 
-    def part(tensors, n):
-        tokens = slice(sum(lengths[:n]), sum(lengths[: n + 1]))
-        states = {k: x[n, None] for k, x in differentiable(tensors).items() if k.endswith("state")}
-        return states | {name: x[:, tokens] for name, x in tensors.items() if name in TOKENWISE}
-
     with batch_invariant():
         together = case.run(arguments)
         for n in 0, 1, len(lengths) - 1:
             dense = {name: x for name, x in arguments.items() if name != "cu_seqlens"}
-            alone = case.run(dense | part(arguments, n), cotangents=part(cotangents, n))
-            assert_identical(part(together, n), {name: alone[name] for name in part(together, n)})
+            own, expected = dense | part_of(arguments, lengths, n), part_of(together, lengths, n)
+            alone = case.run(own, cotangents=part_of(cotangents, lengths, n))
+            assert_identical(expected, {name: alone[name] for name in expected})
 
 
 BAD = [

@@ -1,7 +1,6 @@
 """Inputs and comparisons that the tests of GLA, RWKV-6 and Gated Slot Attention share."""
 
 import pytest
-import torch
 from support.helpers import DEVICE, assert_within_bounds
 
 import fastweight
@@ -69,14 +68,3 @@ def assert_close_to_fp64_chunks(arguments, results):
         cotangents = random_cotangents(arguments)
         exact = evaluate_exactly(arguments, cotangents, operator_for(arguments), DEVICE)
     assert_within_bounds(results, exact, arguments["v"].dtype)
-
-
-def part_of(tensors, tokens, sequences):
-    """Of packed arguments or results. u and its gradient belong to no sequence."""
-
-    def part(name, x):
-        if not torch.is_tensor(x) or name == "u":
-            return x
-        return x[sequences] if name.endswith("state") else x[:, tokens]
-
-    return {name: part(name, x) for name, x in tensors.items() if name not in ("cu_seqlens", "du")}

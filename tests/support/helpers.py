@@ -52,6 +52,14 @@ def with_spare_tokens(tensors, count):
     return tensors | {name: longer(tensors[name]) for name in tokenwise if count}
 
 
+def part_of(tensors, lengths, n):
+    """The tokens and states of sequence n, among a packed batch's arguments or results."""
+    tokens = slice(sum(lengths[:n]), sum(lengths[: n + 1]))
+    present = {name: x for name, x in tensors.items() if torch.is_tensor(x)}
+    states = {name: x[n, None] for name, x in present.items() if name.endswith("state")}
+    return states | {name: x[:, tokens] for name, x in present.items() if name in TOKENWISE}
+
+
 def small_dims(backend):
     """The quickest head sizes that a back end serves."""
     return (128, 128) if backend == "hopper" else (64, 64)
